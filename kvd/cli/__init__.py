@@ -1,0 +1,123 @@
+"""The `kvd` command. Each subcommand imports what it needs when it runs, so that the probe starts quickly."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+
+from kvd.cli.cases import CASES
+from kvd.protocol.errors import KvdError
+from kvd.protocol.paths import Sockets
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except KvdError as error:
+            raise click.ClickException(str(error)) from None
+
+
+_runtime_dir = click.option(
+    "--runtime-dir",
+    type=click.Path(path_type=Path),
+    help="Where the daemon's sockets are. Default: $KVD_RUNTIME_DIR, else /run/kvd for root and "
+    "$XDG_RUNTIME_DIR/kvd for others.",
+)
+_timeout = click.option(
+    "--timeout", type=click.FloatRange(0.01, 3600), default=2, show_default=True, help="Seconds to wait."
+)
+_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+@click.group(cls=_Commands)
+@click.version_option(package_name="kvd-daemon")
+def main() -> None:
+    """kvd owns the KV cache of a node's vLLM engines, and moves it for them."""
+
+
+@main.command()
+@click.option("--config", "config_file", type=click.Path(path_type=Path), help="A TOML file.")
+@_runtime_dir
+@click.option("--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="info")
+def serve(config_file: Path | None, runtime_dir: Path | None, log_level: str) -> None:
+    """Run the daemon until SIGTERM or Ctrl-C."""
+    from kvd.daemon import daemon
+    from kvd.daemon.config import Config, load_config
+    from kvd.daemon.logs import configure_logging
+
+    config = load_config(config_file) if config_file else Config()
+    if runtime_dir:
+        config = msgspec.structs.replace(config, runtime_dir=str(runtime_dir))
+    configure_logging(log_level)
+    daemon.serve(config)
+
+
+@main.command()
+@_runtime_dir
+@_timeout
+@_json
+def health(runtime_dir: Path | None, timeout: float, as_json: bool) -> None:
+    """Exit with 0 if the daemon answers, else with 1 and the cause."""
+    from kvd.client.probe import check_health
+
+    cause = None
+    try:
+        check_health(Sockets(runtime_dir), timeout)
+    except KvdError as error:
+        cause = str(error)
+    if as_json:
+        click.echo(msgspec.json.encode({"healthy": cause is None, "cause": cause}))
+    else:
+        click.echo(f"unhealthy: {cause}" if cause else "healthy")
+    raise SystemExit(1 if cause else 0)
+
+
+@main.command()
+@_runtime_dir
+@_timeout
+@_json
+def status(runtime_dir: Path | None, timeout: float, as_json: bool) -> None:
+    """Show the daemon's caches, transfers and peers."""
+    from kvd.cli.show import show_status
+    from kvd.client.probe import get_status
+
+    found = get_status(Sockets(runtime_dir), timeout)
+    if as_json:
+        click.echo(msgspec.json.format(msgspec.json.encode(found)))
+    else:
+        show_status(found)
+
+
+@main.command()
+@click.argument("file", type=click.Path(path_type=Path))
+def keygen(file: Path) -> None:
+    """Write a new cluster key to FILE. Copy it to every node."""
+    from kvd.peer.keys import write_key_file
+
+    write_key_file(file)
+    click.echo(f"Wrote {file}. Give every node a copy, and name it as key_file under [peer].")
+
+
+@main.command()
+@click.option("--case", "cases", type=click.Choice(list(CASES)), multiple=True, help="Default: all.")
+@click.option("--rounds", type=click.IntRange(1), default=15, show_default=True)
+@_json
+def bench(cases: tuple[str, ...], rounds: int, as_json: bool) -> None:
+    """Time pulls on this machine, through daemons of its own, and check every byte."""
+    from kvd.cli.benchmark import run_benchmark
+
+    run_benchmark([CASES[name] for name in cases or CASES], rounds, as_json)
+
+
+@main.command()
+@click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", show_default=True)
+@click.option(
+    "--tokens", type=click.IntRange(1, 512), default=32, show_default=True, help="Most to generate."
+)
+def demo(model: str, tokens: int) -> None:
+    """Prefill in one process and decode in another, with a small real model."""
+    from kvd.cli.demonstration import run_demo
+
+    run_demo(model, tokens)

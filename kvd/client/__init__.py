@@ -1,0 +1,1 @@
+"""The client library: `Client` and `AsyncClient`, over one core."""

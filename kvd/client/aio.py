@@ -1,0 +1,100 @@
+"""The client for asyncio. Its calls mean what `Client`'s do."""
+
+import asyncio
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, Self, TypeVar, Unpack
+
+from kvd.client.base import BaseCache, BaseClient, CacheOptions
+from kvd.client.core import Core
+from kvd.memory.arena import Arena
+from kvd.protocol.layout import Layout
+from kvd.protocol.ticket import TicketDict
+
+T = TypeVar("T")
+
+
+def _event_of(future: Future[Any]) -> asyncio.Event:
+    loop, done = asyncio.get_running_loop(), asyncio.Event()
+
+    def wake(_: object) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(done.set)
+
+    future.add_done_callback(wake)
+    return done
+
+
+async def _result(future: Future[T]) -> T:
+    await _event_of(future).wait()
+    return future.result()
+
+
+async def _result_or_abort(core: Core, future: Future[T], end: Future[None]) -> T:
+    """When cancelled, abort the request and stay until its blocks are free."""
+    try:
+        return await _result(future)
+    except asyncio.CancelledError:
+        core.abort(end)
+        ended = _event_of(end)
+        while not ended.is_set():
+            with suppress(asyncio.CancelledError):
+                await ended.wait()
+        raise
+
+
+class AsyncCache(BaseCache):
+    async def offer(self, block_ids: Sequence[int], *, prompt: bytes = b"") -> TicketDict:
+        return await _result_or_abort(self._core, *self._core.offer([self.handle], block_ids, prompt))
+
+    async def finished(self, ticket: TicketDict) -> None:
+        await _result(self._core.finished(ticket))
+
+    async def pull(
+        self,
+        ticket: TicketDict,
+        block_ids: Sequence[int],
+        *,
+        start: int = 0,
+        prompt: bytes = b"",
+        priority: int = 0,
+    ) -> None:
+        """To abort it, cancel the task that awaits it."""
+        future = self._core.pull(self._memory, ticket, block_ids, start, prompt, priority)
+        await _result_or_abort(self._core, future, future)
+
+    def abort(self, ticket: TicketDict) -> None:
+        self._core.abort(ticket)
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._core.free, self._memory)
+
+
+class AsyncClient(BaseClient):
+    async def allocate(self, layout: Layout, **options: Unpack[CacheOptions]) -> AsyncCache:
+        return AsyncCache(self._core, await asyncio.to_thread(self._core.allocate, layout, **options))
+
+    async def reserve(self, nbytes: int, *, device: str = "cpu") -> Arena:
+        return await asyncio.to_thread(self._core.reserve, nbytes, device)
+
+    async def offer(
+        self, handles: Sequence[str], block_ids: Sequence[int], *, prompt: bytes = b""
+    ) -> TicketDict:
+        return await _result_or_abort(self._core, *self._core.offer(handles, block_ids, prompt))
+
+    async def finished(self, ticket: TicketDict) -> None:
+        await _result(self._core.finished(ticket))
+
+    def abort(self, ticket: TicketDict) -> None:
+        self._core.abort(ticket)
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._core.close)
+
+    async def __aenter__(self) -> Self:
+        await asyncio.to_thread(self._core.channel.tried.wait)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

@@ -1,0 +1,55 @@
+"""A client's unfinished requests."""
+
+from concurrent.futures import Future
+from typing import Any
+
+from kvd.protocol import limits
+from kvd.protocol.codec import encode
+from kvd.protocol.errors import CapacityError, InvalidRequestError, KvdError
+from kvd.protocol.messages import Free, MemoryRequest, Offer, Request
+
+
+def new_future() -> Future[Any]:
+    """A future that cannot be cancelled: it would then be done while its blocks are still in use."""
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+    return future
+
+
+def failed(error: KvdError) -> Future[Any]:
+    future = new_future()
+    future.set_exception(error)
+    return future
+
+
+class Call:
+    """One request. `answer` is its first result and `end` its last; they differ only for an offer."""
+
+    def __init__(self, request: Request | MemoryRequest, *, fd: int | None = None) -> None:
+        self.request = request
+        self.fd = fd
+        try:
+            self.data = encode(request)
+        except (TypeError, UnicodeError) as error:
+            raise InvalidRequestError(f"the request cannot be sent: {error}") from None
+        if len(self.data) > limits.MESSAGE_BYTES:
+            raise CapacityError(f"the request is larger than {limits.MESSAGE_BYTES:,} bytes")
+        self.end = new_future()
+        self.answer = new_future() if isinstance(request, Offer) else self.end
+        self.deadline: float | None = None  # while it waits for a daemon
+        self.aborted = False
+
+    @property
+    def harmless_to_drop(self) -> bool:
+        """Whether the caller may stop waiting for a silent daemon: no block can be touched for this call."""
+        if isinstance(self.request, Offer):
+            return not self.answer.done()  # nobody has its ticket
+        return isinstance(self.request, MemoryRequest | Free)
+
+    def finish(self, error: KvdError | None, value: object = None) -> None:
+        for future in (self.answer, self.end):
+            if not future.done():
+                if error:
+                    future.set_exception(error)
+                else:
+                    future.set_result(value)

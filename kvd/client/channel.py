@@ -1,0 +1,226 @@
+"""Keeps a client attached to whichever daemon is running, and matches results to calls.
+
+A call that was sent ends with its result or with the daemon's process, never by a time-out: a frozen daemon
+may wake and go on writing. While the daemon is absent or silent, new calls wait for `wait` seconds, unsent.
+One thread receives; futures are completed on it, outside the lock.
+"""
+
+import itertools
+import os
+import select
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import zmq
+
+from kvd.client.calls import Call
+from kvd.client.connection import Connection
+from kvd.protocol import limits
+from kvd.protocol.errors import AbortedError, CapacityError, DaemonDeadError, InvalidRequestError, KvdError
+from kvd.protocol.messages import MemoryRequest, Offer, Result
+from kvd.protocol.paths import Sockets
+
+_RETRY_SECONDS = 0.05
+_HEARTBEAT_SECONDS = 0.5
+_MISSED_HEARTBEATS = 4  # counted, not timed, so that a client that was itself frozen blames nobody
+
+
+class Channel:
+    def __init__(self, sockets: Sockets, wait: float, reattachments: Callable[[], list[Call]]) -> None:
+        """`reattachments` gives the calls that a new daemon must have answered before any other is sent."""
+        self.lock = threading.RLock()
+        self.ids = itertools.count(1)
+        self._sockets = sockets
+        self._wait = wait
+        self._reattachments = reattachments
+        self._calls: dict[int, Call] = {}
+        self._by_future: dict[Future[Any], Call] = {}
+        self._unsent: dict[int, Call] = {}
+        self._reattaching: set[int] = set()
+        self._connection: Connection | None = None
+        self._absence: KvdError | None = DaemonDeadError("the client is attaching")
+        self._missed = 0
+        self._closed = False
+        self._wake = os.eventfd(0, os.EFD_CLOEXEC)
+        self.tried = threading.Event()  # set once the first attempt to attach is over
+        self._thread = threading.Thread(target=self._run, name="kvd-client", daemon=True)
+        self._thread.start()
+
+    @property
+    def ready(self) -> bool:
+        return self._absence is None
+
+    def require_other_thread(self) -> None:
+        if threading.current_thread() is self._thread:
+            raise InvalidRequestError("a future's callback must not make a call that waits for the daemon")
+
+    def submit(self, call: Call) -> Call:
+        """`call` may have failed already when this returns."""
+        with self.lock:
+            refusal = self._admit(call)
+        if refusal:
+            call.finish(refusal)
+        return call
+
+    def abort(self, future: Future[Any]) -> None:
+        with self.lock:
+            if not (call := self._by_future.get(future)) or call.aborted:
+                return
+            call.aborted = True
+            if call.request.id not in self._unsent:
+                assert self._connection
+                self._connection.send_abort(call)
+                return
+            self._forget(call)
+        call.finish(AbortedError("the request was aborted"))
+
+    def close(self) -> None:
+        with self.lock:
+            if self._closed:
+                return
+            self._closed = True
+            os.eventfd_write(self._wake, 1)
+        self._thread.join()
+        os.close(self._wake)
+
+    def _admit(self, call: Call) -> KvdError | None:
+        connection, request = self._connection, call.request
+        most = connection.max_requests if connection else limits.REQUESTS_PER_CLIENT
+        if self._closed:
+            return InvalidRequestError("the client is closed")
+        if len(self._calls) >= most:
+            return CapacityError(f"this client has {most:,} unfinished requests already")
+        # An arena needs no daemon, so there is no waiting for one.
+        if connection and (self.ready or isinstance(request, MemoryRequest)):
+            try:
+                connection.send(call)
+            except TimeoutError:
+                return DaemonDeadError("kvd does not read its memory socket")
+        elif self._wait and not isinstance(request, MemoryRequest):
+            call.deadline = time.monotonic() + self._wait
+            self._unsent[request.id] = call
+        else:
+            return self._why_absent()
+        self._calls[request.id] = self._by_future[call.end] = call
+        return None
+
+    def _why_absent(self) -> KvdError:
+        return type(self._absence)(str(self._absence)) if self._absence else DaemonDeadError("kvd is absent")
+
+    def _forget(self, call: Call) -> None:
+        del self._calls[call.request.id], self._by_future[call.end]
+        self._unsent.pop(call.request.id, None)
+
+    def _fail(self, chosen: Callable[[Call], bool], error: KvdError | None = None) -> None:
+        with self.lock:
+            error = error or self._why_absent()
+            calls = [call for call in self._calls.values() if chosen(call)]
+            for call in calls:
+                if self._connection and isinstance(call.request, Offer) and call.deadline is None:
+                    self._connection.send_abort(call)
+                self._forget(call)
+        for call in calls:
+            call.finish(error)
+
+    def _fail_overdue(self) -> None:
+        if self._unsent:
+            now = time.monotonic()
+            self._fail(lambda call: call.deadline is not None and call.deadline <= now)
+
+    def _run(self) -> None:
+        with zmq.Context() as context:
+            while not self._closed:
+                try:
+                    self._serve(Connection(context, self._sockets))
+                except (KvdError, OSError, zmq.ZMQError) as error:
+                    self._absence = error if isinstance(error, KvdError) else DaemonDeadError(str(error))
+                    self._fail(lambda call: call.deadline is None)
+                    self._fail_overdue()
+                    self.tried.set()
+                    waking = select.poll()
+                    waking.register(self._wake, select.POLLIN)
+                    waking.poll(_RETRY_SECONDS * 1000)
+        self._fail(lambda _: True, AbortedError("the client was closed"))
+        self.tried.set()
+
+    def _serve(self, connection: Connection) -> None:
+        poller = zmq.Poller()
+        for source in (connection.output, connection.health, connection.memory.fileno(), self._wake):
+            poller.register(source, zmq.POLLIN)
+        try:
+            self._attach(connection)
+            next_heartbeat = time.monotonic() + _HEARTBEAT_SECONDS
+            while not self._closed:
+                readable = dict(poller.poll(int(max(0, next_heartbeat - time.monotonic()) * 1000) + 1))
+                if connection.output in readable:
+                    for result in connection.receive_results():
+                        self._complete(result)
+                elif connection.memory.fileno() in readable:
+                    self._complete(*connection.receive_memory())
+                if connection.health in readable:
+                    connection.health.recv()
+                    self._missed = 0
+                    self._resume(connection)
+                if time.monotonic() >= next_heartbeat:
+                    next_heartbeat = time.monotonic() + _HEARTBEAT_SECONDS
+                    self._heartbeat(connection)
+        finally:
+            with self.lock:
+                self._connection = None
+                self._absence = DaemonDeadError("kvd's process has ended")
+                connection.close()
+
+    def _attach(self, connection: Connection) -> None:
+        with self.lock:
+            self._connection, self._missed = connection, 0
+            calls = self._reattachments()
+            self._reattaching = {call.request.id for call in calls}
+            for call in calls:
+                self._calls[call.request.id] = self._by_future[call.end] = call
+                connection.send(call)
+        self._resume(connection)
+        self.tried.set()
+
+    def _resume(self, connection: Connection) -> None:
+        with self.lock:
+            if self._absence and not self._reattaching and self._missed <= _MISSED_HEARTBEATS:
+                self._absence = None
+                for call in self._unsent.values():
+                    call.deadline = None
+                    connection.send(call)
+                self._unsent.clear()
+
+    def _heartbeat(self, connection: Connection) -> None:
+        if not self._missed:  # one at a time, so that none pile up before a frozen daemon
+            connection.send_heartbeat()
+        self._missed += 1
+        if self._missed > _MISSED_HEARTBEATS:
+            with self.lock:
+                self._absence = DaemonDeadError(f"kvd in {self._sockets.directory} does not answer")
+            self._fail(
+                lambda call: (
+                    call.harmless_to_drop
+                    and call.deadline is None
+                    and call.request.id not in self._reattaching
+                )
+            )
+        self._fail_overdue()
+
+    def _complete(self, result: Result, fd: int | None = None) -> None:
+        with self.lock:
+            call = self._calls.get(result.id)
+            if call and not result.ticket:
+                self._forget(call)
+            if result.id in self._reattaching and self._connection:
+                self._reattaching.remove(result.id)
+                self._resume(self._connection)
+        if not call:
+            if fd is not None:
+                os.close(fd)
+        elif result.ticket:
+            call.answer.set_result(result.ticket)
+        else:
+            call.finish(result.failure.error() if result.failure else None, fd)

@@ -1,0 +1,221 @@
+"""What `Client` and `AsyncClient` share. Only making and closing caches waits; the rest gives futures."""
+
+import os
+import secrets
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+from kvd.client.calls import Call, failed, new_future
+from kvd.client.channel import Channel
+from kvd.memory.arena import Arena
+from kvd.memory.blocks import pack_blocks
+from kvd.memory.devices import arena_type
+from kvd.protocol import limits
+from kvd.protocol.errors import DaemonDeadError, InvalidRequestError, KvdError, TicketError
+from kvd.protocol.layout import Layout, require_int
+from kvd.protocol.messages import Adopt, Create, Free, Hold, Offer, Pull, Release, Request
+from kvd.protocol.paths import Sockets
+from kvd.protocol.spec import CacheSpec
+from kvd.protocol.ticket import Ticket, TicketDict
+
+if TYPE_CHECKING:
+    import torch
+
+RuntimeDir = str | os.PathLike[str] | None
+
+
+class Memory:
+    """A cache's memory, as its worker sees it."""
+
+    def __init__(self, spec: CacheSpec, arena: Arena) -> None:
+        self.spec = spec
+        self.arena = arena
+        self.handle = secrets.token_hex(16)
+        self.filling: set[Future[None]] = set()
+
+    @cached_property
+    def layers(self) -> "list[torch.Tensor]":
+        import torch
+
+        layout, item = self.spec.layout, self.spec.layout.item_bytes
+        elements = self.arena.tensor()[layout.offset : layout.nbytes].view(getattr(torch, layout.dtype))
+        strides = [stride // item for stride in layout.byte_strides]
+        return list(elements.as_strided((*layout.shape, layout.row_bytes // item), (*strides, 1)))
+
+
+class Core:
+    def __init__(self, runtime_dir: RuntimeDir, wait: float) -> None:
+        self._memories: dict[str, Memory] = {}
+        self._offers: dict[Ticket, Future[None]] = {}
+        self._ended_offers: OrderedDict[Ticket, BaseException | None] = OrderedDict()
+        self._holds: dict[Ticket, Future[None]] = {}
+        self.channel = Channel(Sockets(runtime_dir), wait, self._adoptions)
+
+    def reserve(self, nbytes: int, device: str) -> Arena:
+        require_int("nbytes", nbytes, least=1)
+        kind, channel = arena_type(device), self.channel
+        channel.require_other_thread()
+        channel.tried.wait()
+        if channel.ready:
+            with suppress(DaemonDeadError):
+                return kind(channel.submit(Call(Create(next(channel.ids), nbytes, device))).end.result())
+        return kind.create(nbytes)
+
+    def allocate(
+        self,
+        layout: Layout,
+        *,
+        model: str,
+        device: str = "cpu",
+        fingerprint: Mapping[str, str] | None = None,
+        rank: int = 0,
+        ranks: int = 1,
+        total_heads: int | None = None,
+        arena: Arena | None = None,
+    ) -> Memory:
+        self.channel.require_other_thread()
+        fields = dict(fingerprint or {})
+        if not all(isinstance(text, str) for text in (model, *fields, *fields.values())):
+            raise InvalidRequestError("model must be a string, and fingerprint a mapping of strings")
+        spec = CacheSpec(layout, model, fields, rank, ranks, total_heads or layout.heads * ranks)
+        memory = Memory(spec, arena or self.reserve(layout.nbytes, device))
+        layout.require_room(memory.arena.nbytes)
+        with self.channel.lock:  # so that it is adopted once, even if a daemon attaches just now
+            if any(other.arena is memory.arena for other in self._memories.values()):
+                raise InvalidRequestError("the arena holds another cache already")
+            self._memories[memory.handle] = memory
+            adopted = self.channel.submit(self._adoption(memory)).end
+        try:
+            adopted.result()
+        except DaemonDeadError:
+            pass  # the next daemon adopts it
+        except KvdError:
+            with self.channel.lock:
+                self._memories.pop(memory.handle, None)
+            raise
+        return memory
+
+    def offer(
+        self, handles: Sequence[str], block_ids: Sequence[int], prompt: bytes
+    ) -> tuple[Future[TicketDict], Future[None]]:
+        """The ticket, and the end of the offer."""
+        self.channel.require_other_thread()
+        call = Call(Offer(next(self.channel.ids), list(handles), pack_blocks(block_ids), _digest(prompt)))
+        ticket = new_future()  # not `call.answer`, which wakes its waiters before `finished` knows of it
+        call.answer.add_done_callback(partial(self._offered, ticket, call.end))
+        self.channel.submit(call)
+        return ticket, call.end
+
+    def finished(self, ticket: TicketDict) -> Future[None]:
+        try:
+            parsed = Ticket.parse(ticket)
+        except TicketError as error:
+            return failed(error)
+        with self.channel.lock:
+            if parsed in self._offers:
+                return self._offers[parsed]
+            unknown = TicketError("this client did not issue the ticket, or its offer ended long ago")
+            outcome = self._ended_offers.get(parsed, unknown)
+        future = new_future()
+        future.set_exception(outcome) if outcome else future.set_result(None)
+        return future
+
+    def pull(
+        self,
+        memory: Memory,
+        ticket: TicketDict,
+        block_ids: Sequence[int],
+        start: int,
+        prompt: bytes,
+        priority: int,
+    ) -> Future[None]:
+        def request(id: int) -> Pull:
+            require_int("start", start, least=0)
+            require_int("priority", priority, least=-(2**63))
+            blocks = pack_blocks(block_ids)
+            return Pull(id, memory.handle, Ticket.parse(ticket), blocks, start, _digest(prompt), priority)
+
+        future = self._submit(request)
+        memory.filling.add(future)
+        future.add_done_callback(memory.filling.discard)
+        return future
+
+    def hold(self, ticket: TicketDict) -> None:
+        parsed = Ticket.parse(ticket)
+        with self.channel.lock:
+            if parsed not in self._holds:
+                future = self._holds[parsed] = self._submit(lambda id: Hold(id, parsed))
+                future.add_done_callback(lambda _: self._drop_hold(parsed))
+
+    def release(self, ticket: TicketDict) -> None:
+        parsed = Ticket.parse(ticket)
+        if hold := self._holds.get(parsed):
+            self.channel.abort(hold)
+        self._submit(lambda id: Release(id, parsed))
+
+    def abort(self, transfer: Future[None] | TicketDict) -> None:
+        self.channel.abort(transfer if isinstance(transfer, Future) else self.finished(transfer))
+
+    def free(self, memory: Memory) -> None:
+        self.channel.require_other_thread()
+        with self.channel.lock:
+            if not self._memories.pop(memory.handle, None):
+                return
+        for future in (filling := list(memory.filling)):
+            self.channel.abort(future)
+        while self.channel.ready and wait(filling, timeout=0.1).not_done:
+            pass
+        # Its offers stand, so what the worker writes from now on must not reach them.
+        memory.arena.detach()
+        freed = self._submit(lambda id: Free(id, memory.handle))
+        if self.channel.ready:
+            wait([freed])
+
+    def close(self) -> None:
+        self.channel.require_other_thread()
+        for memory in list(self._memories.values()):
+            self.free(memory)
+        self.channel.close()
+
+    def _submit(self, request: Callable[[int], Request]) -> Future[Any]:
+        try:
+            return self.channel.submit(Call(request(next(self.channel.ids)))).end
+        except KvdError as error:
+            return failed(error)
+
+    def _adoptions(self) -> list[Call]:
+        return [self._adoption(memory) for memory in self._memories.values()]
+
+    def _adoption(self, memory: Memory) -> Call:
+        arena = memory.arena
+        return Call(Adopt(next(self.channel.ids), memory.handle, arena.device, memory.spec), fd=arena.fd)
+
+    def _offered(self, ticket: Future[TicketDict], end: Future[None], answer: Future[Ticket]) -> None:
+        if error := answer.exception():
+            ticket.set_exception(error)
+            return
+        with self.channel.lock:
+            self._offers[answer.result()] = end
+        end.add_done_callback(partial(self._offer_ended, answer.result()))
+        ticket.set_result(answer.result().as_dict())
+
+    def _offer_ended(self, ticket: Ticket, end: Future[None]) -> None:
+        with self.channel.lock:
+            del self._offers[ticket]
+            self._ended_offers[ticket] = end.exception()
+            if len(self._ended_offers) > limits.REQUESTS_PER_CLIENT:
+                self._ended_offers.popitem(last=False)
+
+    def _drop_hold(self, ticket: Ticket) -> None:
+        with self.channel.lock:
+            del self._holds[ticket]
+
+
+def _digest(prompt: bytes) -> bytes:
+    if not isinstance(prompt, bytes) or len(prompt) > limits.PROMPT_DIGEST_BYTES:
+        raise InvalidRequestError(f"prompt must be a digest of at most {limits.PROMPT_DIGEST_BYTES} bytes")
+    return prompt

@@ -1,0 +1,1 @@
+"""The daemon: its config, its sockets, and the actors behind them."""

@@ -1,0 +1,102 @@
+"""The config file. Each key's description is what an error tells the user to write."""
+
+import difflib
+import os
+import re
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from kvd.protocol.errors import ConfigError
+
+_THREADS = max(2, min(len(os.sched_getaffinity(0)), 8))
+Seconds = Annotated[float, Meta(ge=0.1, le=86_400, description="seconds, from 0.1 to 86400, without quotes")]
+Count = Annotated[int, Meta(ge=1, le=64, description="a whole number from 1 to 64")]
+FilePath = Annotated[str, Meta(min_length=1, pattern=r"^[^\x00]*$", description="a path in quotes")]
+
+
+class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class PeerConfig(Table, frozen=True):
+    listen: Annotated[str, Meta(description='"HOST:PORT", such as "10.0.0.5:7420" or "[::1]:7420"')]
+    key_file: Annotated[FilePath, Meta(description="the path of a file from `kvd keygen FILE`, in quotes")]
+    advertise: Annotated[str, Meta(description='"HOST" or "HOST:PORT", as peers reach this node')] = ""
+    allow: Annotated[list[str] | None, Meta(description='a list of networks, such as ["10.0.0.0/24"]')] = None
+    encrypt: Annotated[bool, Meta(description="true or false, without quotes")] = True
+    lanes: Count = min(_THREADS, 4)
+    timeout: Seconds = 10
+
+
+class HandoffConfig(Table, frozen=True):
+    lease: Seconds = 30
+    movers: Count = _THREADS
+
+
+class Config(Table, frozen=True):
+    runtime_dir: FilePath | None = None
+    peer: PeerConfig | None = None
+    handoff: HandoffConfig = HandoffConfig()
+
+
+_SCHEMA = msgspec.inspect.type_info(Config)
+
+
+def load_config(path: Path) -> Config:
+    """Relative paths in the file are relative to the file."""
+    try:
+        table = tomllib.loads(path.read_text("utf-8-sig"))
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise ConfigError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{path} is not valid TOML: {error}") from None
+    try:
+        config = msgspec.convert(table, Config)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"{path}: {_explain(str(error))}") from None
+
+    def beside(name: str) -> str:
+        return str(path.parent / Path(name).expanduser())
+
+    replace = msgspec.structs.replace
+    return replace(
+        config,
+        runtime_dir=config.runtime_dir and beside(config.runtime_dir),
+        peer=config.peer and replace(config.peer, key_file=beside(config.peer.key_file)),
+    )
+
+
+def described_keys(table: Any = _SCHEMA, prefix: str = "") -> dict[str, str]:
+    """Every key and table by its dotted name, with what to write there."""
+    keys: dict[str, str] = {}
+    for field in table.fields:
+        name, kind = prefix + field.name, field.type
+        if isinstance(kind, msgspec.inspect.UnionType):
+            kind = kind.types[0]
+        if isinstance(kind, msgspec.inspect.StructType):
+            keys |= {name: f"a [{name}] table"} | described_keys(kind, f"{name}.")
+        else:
+            keys[name] = kind.extra_json_schema["description"]
+    return keys
+
+
+def _explain(error: str) -> str:
+    """Turn msgspec's message into one that names the key and says what to write."""
+    keys = described_keys()
+    problem, _, location = error.partition(" - at `$.")
+    where = re.split(r"[`\[]", location)[0]
+    if named := re.fullmatch(r"Object (contains unknown|missing required) field `(.*)`", problem, re.DOTALL):
+        key = f"{where}.{named[2]}".lstrip(".")
+        if named[1] == "missing required":
+            return f"{key} is missing; write {keys[key]}"
+        misplaced = [known for known in keys if known.endswith(f".{named[2]}")]
+        likely = misplaced or difflib.get_close_matches(key.lower(), keys, n=1, cutoff=0.8)
+        hint = f"did you mean {likely[0]}?" if likely else f"the keys are {', '.join(keys)}"
+        return f"unknown key {key!r}; {hint}"
+    return f"{where}: {problem}; write {keys[where]}"

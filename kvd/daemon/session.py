@@ -1,0 +1,45 @@
+"""What the daemon knows of one client."""
+
+import asyncio
+import secrets
+import socket
+from collections.abc import Callable
+
+import zmq
+
+from kvd.protocol.codec import encode
+from kvd.protocol.messages import Result
+
+
+class Session:
+    def __init__(self, connection: socket.socket, output: zmq.Socket[bytes]) -> None:
+        self.token = secrets.token_hex(16).encode()
+        self.connection = connection
+        self.handles: set[str] = set()
+        self.offers: dict[int, str] = {}  # secrets by request id
+        self.tasks: dict[int, asyncio.Task[int | None]] = {}
+        self.listening = True
+        self.on_overflow: Callable[[], object] = lambda: None
+        self._output = output
+        self._results: list[Result] = []
+
+    @property
+    def requests(self) -> int:
+        return len(self.offers) + len(self.tasks)
+
+    def report(self, result: Result) -> None:
+        """Results of one turn of the loop leave as one batch."""
+        if not self._results:
+            asyncio.get_running_loop().call_soon(self.flush)
+        self._results.append(result)
+
+    def flush(self) -> None:
+        results, self._results = self._results, []
+        if self.listening:
+            try:
+                self._output.send(self.token, zmq.SNDMORE | zmq.NOBLOCK)
+                self._output.send(encode(results), zmq.NOBLOCK)
+            except zmq.ZMQError:
+                # A result is never dropped in silence: a client that cannot take it loses its session.
+                self.listening = False
+                self.on_overflow()

@@ -1,0 +1,146 @@
+"""The memory socket: admits clients, passes arenas, and sees a client go.
+
+A client takes the closing of this socket to mean that the daemon will not touch its blocks again. So the
+daemon closes it only once that is true.
+"""
+
+import asyncio
+import os
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import structlog
+import zmq
+
+from kvd.daemon.requests import Requests
+from kvd.daemon.session import Session
+from kvd.memory.caches import Caches
+from kvd.memory.devices import arena_type
+from kvd.protocol import limits
+from kvd.protocol.codec import Decoder, encode, id_of
+from kvd.protocol.errors import CapacityError, DaemonDeadError, Failure, InvalidRequestError, KvdError
+from kvd.protocol.messages import Adopt, Create, Goodbye, MemoryRequest, Result, Welcome
+
+log = structlog.get_logger()
+_decode_request = Decoder[MemoryRequest](MemoryRequest)
+
+
+class Sessions:
+    def __init__(
+        self,
+        listener: socket.socket,
+        output: zmq.Socket[bytes],
+        boot: str,
+        caches: Caches,
+        requests: Requests,
+    ) -> None:
+        self._listener = listener
+        self._output = output
+        self._boot = boot
+        self._caches = caches
+        self._requests = requests
+        self._mapper = ThreadPoolExecutor(1, "mapper")  # one at a time, so that each sees what memory is left
+        self._serving: dict[asyncio.Task[None], Session] = {}
+        self._goodbye = DaemonDeadError("kvd ended this client's session: it did not read its results")
+        self.by_token: dict[bytes, Session] = {}
+
+    async def accept(self) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            connection, _ = await loop.sock_accept(self._listener)
+            if len(self._serving) >= limits.CLIENTS:
+                _part(connection, CapacityError(f"kvd has {limits.CLIENTS} clients already"))
+                continue
+            session = Session(connection, self._output)
+            task = asyncio.create_task(self._serve(session))
+            session.on_overflow = task.cancel
+            self._serving[task] = session
+            task.add_done_callback(self._serving.pop)
+
+    async def close(self, why: str) -> None:
+        self._goodbye = DaemonDeadError(why)
+        for task, session in self._serving.items():
+            if session.listening:
+                session.listening = False
+                task.cancel()
+        await asyncio.gather(*self._serving, return_exceptions=True)
+
+    async def _serve(self, session: Session) -> None:
+        self.by_token[session.token] = session
+        goodbye: KvdError | None = None
+        try:
+            session.connection.send(encode(Welcome(session.token, self._boot)))
+            while message := await _receive(session.connection):
+                await self._answer(session, *message)
+        except ConnectionError:
+            pass
+        except (asyncio.CancelledError, BlockingIOError):
+            goodbye = self._goodbye
+        except Exception as error:
+            log.warning("client dropped", cause=str(error), exc_info=not isinstance(error, KvdError))
+            goodbye = DaemonDeadError(f"kvd ended this client's session: {error}")
+        del self.by_token[session.token]
+        session.listening = False
+        # The offers of a client that left stand. One that is sent away lives on, and will reuse its blocks.
+        await self._requests.forget(session, keep_offers=goodbye is None)
+        _part(session.connection, goodbye)
+
+    async def _answer(self, session: Session, data: bytes, fds: list[int]) -> None:
+        try:
+            request = _decode_request(data)
+            if isinstance(request, Create):
+                await self._create(session, request)
+            else:
+                await self._adopt(session, request, fds)
+        except KvdError as error:
+            if (id := id_of(data)) is None:
+                raise
+            session.connection.send(encode(Result(id, Failure.of(error))))
+        finally:
+            for fd in fds:
+                os.close(fd)
+
+    async def _create(self, session: Session, request: Create) -> None:
+        """The client has it adopted once it knows the layout, just as after a restart."""
+        loop = asyncio.get_running_loop()
+        arena = await loop.run_in_executor(self._mapper, arena_type(request.device).create, request.nbytes)
+        try:
+            socket.send_fds(session.connection, [encode(Result(request.id))], [arena.fd])
+        finally:
+            self._mapper.submit(arena.close)
+
+    async def _adopt(self, session: Session, request: Adopt, fds: list[int]) -> None:
+        if len(session.handles) >= limits.CACHES_PER_CLIENT:
+            raise CapacityError(f"this client has {limits.CACHES_PER_CLIENT} caches already")
+        if len(fds) != 1:
+            raise InvalidRequestError("an arena comes with exactly one descriptor")
+        kind = arena_type(request.device)
+        arena = await asyncio.get_running_loop().run_in_executor(self._mapper, kind, fds.pop())
+        try:
+            self._caches.adopt(request.handle, request.spec, arena)
+        except KvdError:
+            self._mapper.submit(arena.close)
+            raise
+        session.handles.add(request.handle)
+        log.info("cache attached", model=request.spec.model, rank=request.spec.rank, bytes=arena.nbytes)
+        session.connection.send(encode(Result(request.id)))
+
+
+async def _receive(connection: socket.socket) -> tuple[bytes, list[int]] | None:
+    """The next message and its descriptors, or None once the client has gone."""
+    loop = asyncio.get_running_loop()
+    readable = asyncio.Event()
+    loop.add_reader(connection.fileno(), readable.set)
+    try:
+        await readable.wait()
+    finally:
+        loop.remove_reader(connection.fileno())
+    data, fds, _, _ = socket.recv_fds(connection, limits.SMALL_MESSAGE_BYTES, 1)
+    return (data, fds) if data or fds else None
+
+
+def _part(connection: socket.socket, goodbye: KvdError | None) -> None:
+    with connection, suppress(OSError):
+        if goodbye:
+            connection.send(encode(Goodbye(Failure.of(goodbye))))

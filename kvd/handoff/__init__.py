@@ -1,0 +1,1 @@
+"""Hand-offs: offers at the sender, pulls at the receiver."""

@@ -1,0 +1,1 @@
+"""Arenas, the planner and the movers."""

@@ -1,0 +1,126 @@
+"""The caches that a daemon serves, and which of their blocks are in use."""
+
+import asyncio
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from kvd.memory.arena import Arena
+from kvd.memory.plan import Blocks, End
+from kvd.protocol.claims import Span
+from kvd.protocol.errors import InvalidRequestError
+from kvd.protocol.spec import CacheSpec
+from kvd.protocol.status import CacheStatus
+
+
+class ServedCache:
+    """A block is read by any number of requests or written by one, never both."""
+
+    def __init__(self, generation: int, spec: CacheSpec, arena: Arena, on_unused: Callable[[], None]) -> None:
+        self.generation = generation
+        self.spec = spec
+        self.arena = arena
+        self._on_unused = on_unused
+        self._readers = np.zeros(spec.layout.blocks, np.int32)
+        self._written = np.zeros(spec.layout.blocks, np.bool_)
+        self._pins = 0
+        self._attached = True
+
+    def end(self, blocks: Blocks, layers: Span, heads: Span) -> End:
+        """`heads` are numbered as in the whole model."""
+        layout, own = self.spec.layout, self.spec.heads
+        if not (0 <= layers[0] < layers[1] <= layout.layers and own.start <= heads[0] < heads[1] <= own.stop):
+            raise InvalidRequestError(f"this cache does not hold layers {layers} of heads {heads}")
+        return End(self.arena, layout, blocks, layers, (heads[0] - own.start, heads[1] - own.start))
+
+    @contextmanager
+    def reading(self, blocks: Blocks) -> Iterator[None]:
+        self._require_unwritten(blocks)
+        self._readers[blocks] += 1
+        self._pins += 1
+        try:
+            yield
+        finally:
+            self._readers[blocks] -= 1
+            self._unpin()
+
+    @contextmanager
+    def writing(self, blocks: Blocks) -> Iterator[None]:
+        self._require_unwritten(blocks)
+        ordered = np.sort(blocks)
+        _refuse(ordered[1:][ordered[1:] == ordered[:-1]], "is named twice")
+        _refuse(blocks[self._readers[blocks] > 0], "is still being offered")
+        self._written[blocks] = True
+        self._pins += 1
+        try:
+            yield
+        finally:
+            self._written[blocks] = False
+            self._unpin()
+
+    def detach(self) -> None:
+        """Its worker has gone. The arena stays for as long as its blocks are in use."""
+        self._attached = False
+        if not self._pins:
+            self._on_unused()
+
+    def status(self) -> CacheStatus:
+        return CacheStatus(
+            generation=self.generation,
+            model=self.spec.model,
+            device=self.arena.device,
+            rank=self.spec.rank,
+            ranks=self.spec.ranks,
+            nbytes=self.arena.nbytes,
+            blocks=self.spec.layout.blocks,
+            offered_blocks=int(np.count_nonzero(self._readers)),
+            filling_blocks=int(np.count_nonzero(self._written)),
+            attached=self._attached,
+        )
+
+    def _require_unwritten(self, blocks: Blocks) -> None:
+        count = self.spec.layout.blocks
+        _refuse(blocks[blocks >= count], f"is out of range: the cache has {count} blocks")
+        _refuse(blocks[self._written[blocks]], "is still being filled by another request")
+
+    def _unpin(self) -> None:
+        self._pins -= 1
+        if not self._attached and not self._pins:
+            self._on_unused()
+
+
+def _refuse(blocks: Blocks, why: str) -> None:
+    if len(blocks):
+        raise InvalidRequestError(f"block {blocks[0]} {why}")
+
+
+class Caches:
+    def __init__(self) -> None:
+        self._generations = itertools.count(1)
+        self._by_handle: dict[str, ServedCache] = {}
+        self._by_generation: dict[int, ServedCache] = {}
+
+    def adopt(self, handle: str, spec: CacheSpec, arena: Arena) -> None:
+        if handle in self._by_handle:
+            raise InvalidRequestError("a cache with this handle is attached already")
+        spec.layout.require_room(arena.nbytes)
+        generation = next(self._generations)
+        cache = ServedCache(generation, spec, arena, on_unused=lambda: self._drop(generation))
+        self._by_handle[handle] = self._by_generation[generation] = cache
+
+    def __getitem__(self, handle: str) -> ServedCache:
+        if handle not in self._by_handle:
+            raise InvalidRequestError("the cache is closed, or its worker is not attached to this daemon")
+        return self._by_handle[handle]
+
+    def detach(self, handle: str) -> None:
+        self._by_handle.pop(handle).detach()
+
+    def status(self) -> list[CacheStatus]:
+        return [cache.status() for cache in self._by_generation.values()]
+
+    def _drop(self, generation: int) -> None:
+        arena = self._by_generation.pop(generation).arena
+        asyncio.get_running_loop().run_in_executor(None, arena.close)

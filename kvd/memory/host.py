@@ -1,0 +1,103 @@
+"""Arenas in host memory: sealed memfds, on huge pages where the kernel grants them."""
+
+import fcntl
+import mmap
+import os
+import weakref
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from kvd.memory import libc
+from kvd.memory.arena import Arena
+from kvd.memory.capacity import require_memory
+from kvd.protocol.errors import CapacityError, InvalidRequestError
+
+if TYPE_CHECKING:
+    import torch
+
+_HUGE_PAGE = 2 << 20
+_FAULT_STEP = 64 << 20  # while the kernel faults pages in, the process's other threads cannot mmap
+_SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
+_NOTHING = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | libc.MAP_NORESERVE
+
+
+class HostArena(Arena):
+    device = "cpu"
+
+    @classmethod
+    def create(cls, nbytes: int) -> Self:
+        require_memory(nbytes)
+        fd = os.memfd_create("kvd-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        os.ftruncate(fd, nbytes)
+        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, _SEALS)
+        return cls(fd)
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        self._close_fd = weakref.finalize(self, os.close, fd)
+        try:
+            self._require_sealed()
+            self._map()
+        except BaseException:
+            self._close_fd()
+            raise
+
+    def _require_sealed(self) -> None:
+        """Memory that its maker could shrink would kill the daemon with SIGBUS."""
+        with suppress(OSError):
+            if fcntl.fcntl(self.fd, fcntl.F_GET_SEALS) & _SEALS == _SEALS:
+                return
+        raise InvalidRequestError("an arena must be a memfd with its size sealed")
+
+    def _map(self) -> None:
+        stat = os.fstat(self.fd)
+        self.nbytes = stat.st_size
+        if (absent := self.nbytes - stat.st_blocks * 512) > 0:
+            require_memory(absent)
+        try:
+            # Huge pages need an aligned address, so reserve one page more than the arena takes.
+            reserved = self.nbytes + _HUGE_PAGE
+            start = libc.mmap(None, reserved, libc.PROT_NONE, _NOTHING, -1, 0)
+            weakref.finalize(self, libc.munmap, start, reserved).atexit = False
+            self.address = start + -start % _HUGE_PAGE
+            self._remap(_READ_WRITE, mmap.MAP_SHARED, self.fd)
+            for offset in range(0, self.nbytes, _FAULT_STEP):
+                self._fault_in(self.address + offset, min(_FAULT_STEP, self.nbytes - offset), absent > 0)
+        except OSError as error:
+            raise CapacityError(f"cannot map an arena of {self.nbytes:,} bytes: {error}") from None
+
+    @staticmethod
+    def _fault_in(address: int, nbytes: int, fresh: bool) -> None:
+        if fresh:
+            # Collapsing works even where transparent huge pages are off for shared memory, but it
+            # skips ranges with no page yet. Small pages are only slower, so a refusal is no error.
+            for page in range(address, address + nbytes, _HUGE_PAGE):
+                libc.madvise(page, 1, libc.MADV_POPULATE_WRITE)
+            with suppress(OSError):
+                libc.madvise(address, nbytes, libc.MADV_COLLAPSE)
+        libc.madvise(address, nbytes, libc.MADV_POPULATE_WRITE)
+
+    def _remap(self, protection: int, flags: int, fd: int) -> None:
+        libc.mmap(self.address, self.nbytes, protection, flags | libc.MAP_FIXED, fd, 0)
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        return {"version": 3, "shape": (self.nbytes,), "typestr": "|i1", "data": (self.address, False)}
+
+    def tensor(self) -> "torch.Tensor":
+        import torch  # the daemon does without it
+
+        return torch.from_numpy(np.asarray(self))
+
+    def detach(self) -> None:
+        if self._close_fd.alive:
+            self._remap(_READ_WRITE, mmap.MAP_PRIVATE | libc.MAP_NORESERVE, self.fd)
+            self._close_fd()
+
+    def close(self) -> None:
+        # The addresses stay reserved while this object lives, so a stray access cannot hit another arena.
+        self._remap(libc.PROT_NONE, _NOTHING, -1)
+        self._close_fd()

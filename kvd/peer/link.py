@@ -1,0 +1,175 @@
+"""One daemon's connection to one boot of another: the `Source` of remote pulls.
+
+A link lives and dies whole. When its control socket or any lane fails, all that is under way on it fails,
+and the next pull dials afresh.
+"""
+
+import asyncio
+import itertools
+import socket
+from collections.abc import Callable
+from functools import partial
+
+import zmq
+import zmq.asyncio
+from zmq.utils.monitor import parse_monitor_message
+
+from kvd.memory.queue import SliceQueue
+from kvd.memory.source import Part, reads
+from kvd.peer import wire
+from kvd.peer.lanes import Lane, Slice, fetch_slices
+from kvd.peer.messages import UNANSWERED, ClaimOffer, Decline, Finish, Hello, PeerRequest, Renew, Reply
+from kvd.peer.settings import PeerSettings
+from kvd.protocol.address import Address
+from kvd.protocol.claims import Claim, Grant
+from kvd.protocol.codec import Decoder, encode
+from kvd.protocol.errors import HandshakeError, InvalidRequestError, KvdError, TransferError
+from kvd.protocol.messages import VERSION
+
+_decode_reply = Decoder[Reply](Reply)
+_UNREACHABLE = zmq.EVENT_CLOSED | zmq.EVENT_CONNECT_RETRIED
+_REFUSED = (
+    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+)
+
+
+class Link:
+    def __init__(self, context: zmq.asyncio.Context, settings: PeerSettings, address: Address) -> None:
+        self.address = address
+        self.failure: KvdError | None = None
+        self._settings = settings
+        self._ids = itertools.count(UNANSWERED + 1)
+        self._waiting: dict[int, asyncio.Future[Reply | None]] = {}
+        self._claims: set[str] = set()
+        self._queue: SliceQueue[Slice] = SliceQueue()
+        self._lanes: list[Lane] = []
+        self._control = settings.control_socket(context, zmq.DEALER, address)
+        self._monitor = self._control.get_monitor_socket(_UNREACHABLE | _REFUSED | zmq.EVENT_DISCONNECTED)
+        self._control.connect(f"tcp://{address}")
+        self._tasks = [asyncio.create_task(self._read_replies()), asyncio.create_task(self._watch())]
+
+    @property
+    def idle(self) -> bool:
+        return not self._waiting and not self._claims
+
+    async def open(self, boot: str) -> None:
+        try:
+            await self._ask(lambda id: Hello(id, VERSION, boot))
+            async with asyncio.timeout(self._settings.timeout):
+                for _ in range(self._settings.lanes):
+                    await self._open_lane(boot)
+        except KvdError as error:
+            self.close(error)
+        except OSError as error:
+            self.close(TransferError(f"cannot open a lane to {self.address.lanes}: {error!r}"))
+        except asyncio.CancelledError:
+            self.close(TransferError(f"dialling {self.address} was given up"))
+            raise
+        if self.failure:
+            self._cut_lanes()  # those opened after the failure
+            raise self.failure
+
+    def close(self, error: KvdError) -> None:
+        if self.failure:
+            return
+        self.failure = error
+        self._queue.close(error)
+        self._cut_lanes()
+        for task in self._tasks:
+            task.cancel()
+        for reply in self._waiting.values():
+            if not reply.done():
+                reply.set_result(None)
+        self._control.disable_monitor()
+        self._monitor.close(linger=0)
+        self._control.close()
+
+    def join(self) -> None:
+        for lane in self._lanes:
+            lane.join()
+
+    async def claim(self, claim: Claim) -> Grant:
+        self._claims.add(claim.token)
+        grant = (await self._ask(lambda id: ClaimOffer(id, claim))).grant
+        assert grant, "a claim is granted or fails"
+        return grant
+
+    async def fetch(self, parts: list[Part], priority: int) -> None:
+        share = sum(part.target.nbytes for part in parts) // (2 * len(self._lanes))
+        await self._queue.run(reads(parts, min(max(share, 1 << 20), wire.LARGEST_SLICE)), priority)
+
+    def finish(self, token: str, pulled: bool) -> None:
+        self._claims.discard(token)
+        self._send(Finish(UNANSWERED, token, pulled))
+
+    async def renew(self, secret: str) -> float:
+        return (await self._ask(lambda id: Renew(id, secret))).lease
+
+    def decline(self, secret: str) -> None:
+        self._send(Decline(UNANSWERED, secret))
+
+    def _send(self, request: PeerRequest) -> None:
+        if not self.failure:
+            self._control.send(encode(request))
+
+    async def _ask(self, request: Callable[[int], PeerRequest]) -> Reply:
+        id, timeout = next(self._ids), self._settings.timeout
+        reply = None
+        self._waiting[id] = asyncio.get_running_loop().create_future()
+        try:
+            self._send(request(id))
+            if not self.failure:
+                async with asyncio.timeout(timeout):
+                    reply = await self._waiting[id]
+        except TimeoutError:
+            self.close(TransferError(f"the peer at {self.address} did not answer within {timeout:g} s"))
+        finally:
+            del self._waiting[id]
+        if reply is None:
+            assert self.failure
+            raise self.failure
+        if reply.failure:
+            raise reply.failure.error()
+        return reply
+
+    async def _read_replies(self) -> None:
+        try:
+            while True:
+                reply = _decode_reply(await self._control.recv())
+                if (waiter := self._waiting.get(reply.id)) and not waiter.done():
+                    waiter.set_result(reply)
+        except InvalidRequestError as error:
+            self.close(TransferError(f"the peer at {self.address} sent a {error}"))
+
+    async def _watch(self) -> None:
+        """ZMQ would redial in silence, and leave requests to their time-out."""
+        event = parse_monitor_message(await self._monitor.recv_multipart())["event"]
+        if event & _REFUSED:
+            self.close(HandshakeError(f"{self.address} is not a kvd with this cluster key"))
+        elif event & _UNREACHABLE:
+            self.close(TransferError(f"cannot connect to the peer at {self.address}"))
+        else:
+            self.close(TransferError(f"the peer at {self.address} closed the connection"))
+
+    async def _open_lane(self, boot: str) -> None:
+        connection = socket.socket(socket.AF_INET6 if self.address.is_ipv6 else socket.AF_INET)
+        try:
+            connection.setblocking(False)
+            await asyncio.get_running_loop().sock_connect(connection, tuple(self.address.lanes))
+            await wire.authenticate(connection, self._settings.key, boot, dialling=True)
+            wire.hand_to_thread(connection, self._settings.timeout, dialling=True)
+        except BaseException:
+            connection.close()
+            raise
+        work = partial(fetch_slices, self._queue, str(self.address))
+        self._lanes.append(Lane(connection, work, self._lane_ended))
+
+    def _lane_ended(self, _: Lane, error: Exception | None) -> None:
+        if isinstance(error, KvdError):
+            self.close(error)
+
+    def _cut_lanes(self) -> None:
+        for lane in self._lanes:
+            lane.cut()

@@ -1,0 +1,137 @@
+"""The end of peering that is dialled: answers control links, and serves lanes."""
+
+import asyncio
+import hmac
+import socket
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
+from typing import Protocol
+
+import structlog
+import zmq
+import zmq.asyncio
+from zmq.auth.asyncio import AsyncioAuthenticator
+
+from kvd.memory.plan import End
+from kvd.memory.source import Source
+from kvd.peer import wire
+from kvd.peer.lanes import Lane, serve_slices
+from kvd.peer.messages import UNANSWERED, ClaimOffer, Decline, Finish, Hello, PeerRequest, Renew, Reply
+from kvd.peer.settings import PeerSettings
+from kvd.protocol import limits
+from kvd.protocol.address import Address
+from kvd.protocol.claims import Read
+from kvd.protocol.codec import Decoder, encode, id_of
+from kvd.protocol.errors import ConfigError, Failure, HandshakeError, KvdError, TicketError
+from kvd.protocol.messages import VERSION, require_same_version
+
+log = structlog.get_logger()
+_decode_request = Decoder[PeerRequest](PeerRequest)
+_MOST_HANDSHAKES = 256
+
+
+class LocalOffers(Source, Protocol):
+    boot: str
+
+    def reading(self, read: Read) -> AbstractContextManager[End]: ...
+
+
+class Listener:
+    def __init__(self, context: zmq.asyncio.Context, settings: PeerSettings, offers: LocalOffers) -> None:
+        self._settings = settings
+        self._offers = offers
+        self._handshakes: dict[asyncio.Task[None], None] = {}  # the oldest first
+        self.lanes: set[Lane] = set()
+        with ExitStack() as opened:
+            authenticator = AsyncioAuthenticator(context)
+            authenticator.configure_curve_callback(credentials_provider=self)
+            authenticator.start()
+            opened.callback(authenticator.stop)
+            self._control = opened.enter_context(
+                settings.control_socket(context, zmq.ROUTER, settings.listen)
+            )
+            self._lane_port = opened.enter_context(self._bind(settings.listen))
+            self._opened = opened.pop_all()
+
+    def callback(self, _domain: str, client_key: bytes) -> bool:
+        """Asked by pyzmq's authenticator whether a client may connect."""
+        return hmac.compare_digest(client_key, self._settings.key.curve_public)
+
+    async def answer_links(self) -> None:
+        while True:
+            sender, *_, data = await self._control.recv_multipart()
+            try:
+                reply = await self._answer(_decode_request(data))
+            except KvdError as error:
+                reply = Reply(id_of(data) or UNANSWERED, failure=Failure.of(error))
+            if reply.id != UNANSWERED:
+                await self._control.send_multipart((sender, encode(reply)))
+            await asyncio.sleep(0)  # a receive that need not wait gives other actors no turn
+
+    async def accept_lanes(self) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            connection, origin = await loop.sock_accept(self._lane_port)
+            if len(self._handshakes) >= _MOST_HANDSHAKES:
+                oldest = next(iter(self._handshakes))  # so that silent strangers cannot keep peers out
+                del self._handshakes[oldest]
+                oldest.cancel()
+            handshake = asyncio.create_task(self._admit(connection, origin[0]))
+            self._handshakes[handshake] = None
+            handshake.add_done_callback(lambda task: self._handshakes.pop(task, None))
+
+    def close(self) -> None:
+        self._opened.close()
+        for handshake in self._handshakes:
+            handshake.cancel()
+        for lane in self.lanes:
+            lane.cut()
+            lane.join()
+
+    def _bind(self, listen: Address) -> socket.socket:
+        address = listen
+        try:
+            self._control.bind(f"tcp://{listen}")
+            address = listen.lanes
+            family = socket.AF_INET6 if listen.is_ipv6 else socket.AF_INET
+            port = socket.create_server(address, family=family, dualstack_ipv6=listen.host == "::")
+        except (OSError, zmq.ZMQError) as error:
+            raise ConfigError(
+                f"cannot listen on {address}: {error.strerror}; peer.listen needs its port and the next"
+            ) from None
+        port.setblocking(False)
+        return port
+
+    async def _answer(self, request: PeerRequest) -> Reply:
+        match request:
+            case Hello():
+                require_same_version(sender=VERSION, receiver=request.version)
+                if request.boot != self._offers.boot:
+                    raise TicketError(
+                        f"the ticket is from an earlier boot of the daemon at {self._settings.advertise}"
+                    )
+            case ClaimOffer():
+                return Reply(request.id, grant=await self._offers.claim(request.claim))
+            case Renew():
+                return Reply(request.id, lease=await self._offers.renew(request.secret))
+            case Finish():
+                self._offers.finish(request.token, request.pulled)
+            case Decline():
+                self._offers.decline(request.secret)
+        return Reply(request.id)
+
+    async def _admit(self, connection: socket.socket, origin: str) -> None:
+        with ExitStack() as refusal:
+            refusal.callback(connection.close)
+            try:
+                async with asyncio.timeout(self._settings.timeout):
+                    await wire.authenticate(connection, self._settings.key, self._offers.boot, dialling=False)
+                if len(self.lanes) >= limits.INBOUND_LANES:
+                    raise HandshakeError(f"{limits.INBOUND_LANES} lanes are open already")
+                wire.hand_to_thread(connection, self._settings.timeout, dialling=False)
+            except (OSError, HandshakeError) as error:
+                log.warning("lane refused", origin=origin, cause=repr(error))
+                return
+            refusal.pop_all()
+        work = partial(serve_slices, self._offers.reading)
+        self.lanes.add(Lane(connection, work, on_end=lambda lane, _: self.lanes.discard(lane)))

@@ -1,0 +1,115 @@
+"""What travels on a lane.
+
+First each side proves that it has the cluster key. Then the dialler sends reads and gets one frame for each,
+in order: KV bytes, or a failure. The kernel gathers and scatters those straight from and to the arenas.
+"""
+
+import asyncio
+import hmac
+import secrets
+import socket
+import struct
+from collections.abc import Callable
+
+import numpy as np
+
+from kvd.memory import libc
+from kvd.memory.plan import End, Order, runs
+from kvd.peer.keys import ClusterKey
+from kvd.protocol import limits
+from kvd.protocol.codec import encode
+from kvd.protocol.errors import HandshakeError
+
+_HEADER = struct.Struct("!?Q")  # whether KV follows rather than a message, and how many bytes
+_NONCE_BYTES = _PROOF_BYTES = 32
+KEEPALIVE_SECONDS = 30
+LARGEST_SLICE = 8 << 20
+
+
+async def authenticate(lane: socket.socket, key: ClusterKey, boot: str, *, dialling: bool) -> None:
+    """`boot` is the listener's, so that a lane cannot be led to another daemon than its link."""
+    loop = asyncio.get_running_loop()
+
+    async def receive(nbytes: int) -> bytes:
+        data = b""
+        while len(data) < nbytes:
+            if not (more := await loop.sock_recv(lane, nbytes - len(data))):
+                raise ConnectionError("the lane was closed during its handshake")
+            data += more
+        return data
+
+    own = secrets.token_bytes(_NONCE_BYTES)
+    await loop.sock_sendall(lane, own)
+    other = await receive(_NONCE_BYTES)
+    transcript = (own + other if dialling else other + own) + boot.encode()
+    dialler, listener = key.sign(b"lane dialler" + transcript), key.sign(b"lane listener" + transcript)
+    if dialling:
+        await loop.sock_sendall(lane, dialler)
+    if not hmac.compare_digest(await receive(_PROOF_BYTES), listener if dialling else dialler):
+        raise HandshakeError("the other end of the lane does not have the cluster key")
+    if not dialling:
+        await loop.sock_sendall(lane, listener)
+
+
+def hand_to_thread(lane: socket.socket, stall_seconds: float, *, dialling: bool) -> None:
+    """Buffer sizes are left to the kernel, which fits them to the link."""
+    lane.setblocking(True)
+    lane.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    lane.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    lane.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, KEEPALIVE_SECONDS)
+    limit = struct.pack("ll", *divmod(int(stall_seconds * 1e6), 10**6))
+    lane.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
+    if dialling:  # the listener may wait for a read for ever: it holds no blocks meanwhile
+        lane.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
+
+
+def send_message(lane: socket.socket, message: object) -> None:
+    data = encode(message)
+    lane.sendall(_HEADER.pack(False, len(data)) + data)
+
+
+def send_kv(lane: socket.socket, source: End, order: Order) -> None:
+    lane.sendall(_HEADER.pack(True, source.nbytes), socket.MSG_MORE)
+    _move(libc.sendmsg, socket.MSG_NOSIGNAL, lane, source, order)
+
+
+def receive(lane: socket.socket, target: End | None = None) -> bytes | None:
+    """The next frame: a message is returned, KV goes into `target`."""
+    is_kv, nbytes = _HEADER.unpack(_receive_exactly(lane, _HEADER.size))
+    if not is_kv and nbytes <= limits.SMALL_MESSAGE_BYTES:
+        return _receive_exactly(lane, nbytes)
+    if not is_kv or target is None or nbytes != target.nbytes:
+        raise ConnectionError(f"an unexpected frame of {nbytes} bytes")
+    _move(libc.recvmsg, socket.MSG_WAITALL, lane, target, target.order)
+    return None
+
+
+def _receive_exactly(lane: socket.socket, nbytes: int) -> bytes:
+    data = b""
+    while len(data) < nbytes:
+        if not (more := lane.recv(nbytes - len(data))):
+            raise ConnectionError("the lane was closed")
+        data += more
+    return data
+
+
+def _move(call: Callable[..., int], flags: int, lane: socket.socket, end: End, order: Order) -> None:
+    """The iovecs are one array, so there is no Python object for each run."""
+    offsets, length = runs(end, order)
+    vectors = np.empty((len(offsets), 2), np.int64)
+    vectors[:, 0], vectors[:, 1] = offsets + end.arena.address, length
+    first_vector, header = vectors.ctypes.data, libc.MessageHeader()
+    moved, total = 0, len(offsets) * length
+    while moved < total:
+        index, done = divmod(moved, length)
+        if done:
+            vectors[index] = end.arena.address + offsets[index] + done, length - done
+        header.vectors = first_vector + index * vectors.strides[0]
+        header.vector_count = min(len(offsets) - index, libc.IOV_MAX)
+        try:
+            count = call(lane.fileno(), header, flags)
+        except InterruptedError:
+            continue
+        if not count:
+            raise ConnectionError("the lane was closed")
+        moved += count

@@ -1,0 +1,13 @@
+"""Past any of these, a request is refused at once. docs/protocol.md lists them for users."""
+
+MESSAGE_BYTES = 8 << 20
+SMALL_MESSAGE_BYTES = 64 << 10  # on every socket but the input socket
+BLOCKS_PER_REQUEST = 1 << 20
+REQUESTS_PER_CLIENT = 16_384  # unfinished offers, holds and pulls together
+CACHES_PER_CLIENT = 256
+CLIENTS = 1024
+RANKS = 1024
+PEERS = 256
+INBOUND_LANES = 2048
+FINGERPRINT_BYTES = 32 << 10
+PROMPT_DIGEST_BYTES = 64

@@ -1,0 +1,142 @@
+"""The messages between a client and its daemon, by socket.
+
+Unknown fields are ignored, so the protocol grows by optional fields. VERSION changes only when the meaning
+of a message does.
+"""
+
+from typing import Annotated
+
+import msgspec
+
+from kvd.protocol import limits
+from kvd.protocol.codec import Numbered
+from kvd.protocol.errors import Failure, HandshakeError
+from kvd.protocol.spec import CacheSpec
+from kvd.protocol.ticket import Ticket
+
+VERSION = 1
+HEALTHY = "SUCCESS"
+
+BlockIds = Annotated[bytes, msgspec.Meta(max_length=4 * limits.BLOCKS_PER_REQUEST)]  # little-endian uint32
+PromptDigest = Annotated[bytes, msgspec.Meta(max_length=limits.PROMPT_DIGEST_BYTES)]
+
+
+def require_same_version(**sides: int) -> None:
+    if len(set(sides.values())) > 1:
+        versions = ", ".join(f"the {side} has {version}" for side, version in sides.items())
+        raise HandshakeError(f"the protocol version differs: {versions}")
+
+
+class Message(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+# The data socket
+
+
+class AreYouReady(Message, frozen=True):
+    pass
+
+
+class Ready(Message, frozen=True):
+    version: int
+    boot: str
+    max_requests: int
+    max_blocks: int
+    tracing: bool
+
+
+# The health socket
+
+
+class Heartbeat(Message, frozen=True):
+    pass
+
+
+class Pulse(Message, frozen=True):
+    status: str  # HEALTHY, or why the daemon is going down
+
+
+class GetStatus(Message, frozen=True):
+    """Answered with a Status."""
+
+
+# The memory socket
+
+
+class Welcome(Message, frozen=True):
+    token: bytes  # the routing id for this client's input and output sockets
+    boot: str
+
+
+class Goodbye(Message, frozen=True):
+    failure: Failure
+
+
+class Create(Numbered, frozen=True):
+    """Make an arena. Its descriptor comes with the result."""
+
+    nbytes: Annotated[int, msgspec.Meta(gt=0)]
+    device: str
+
+
+class Adopt(Numbered, frozen=True):
+    """Serve the arena whose descriptor comes with this message."""
+
+    handle: str  # unguessable: whoever knows it may offer the cache's blocks
+    device: str
+    spec: CacheSpec
+
+
+MemoryRequest = Create | Adopt
+
+
+# The input socket
+
+
+class Offer(Numbered, frozen=True):
+    handles: Annotated[list[str], msgspec.Meta(min_length=1, max_length=limits.RANKS)]
+    blocks: BlockIds
+    prompt: PromptDigest
+
+
+class Pull(Numbered, frozen=True):
+    handle: str
+    ticket: Ticket
+    blocks: BlockIds
+    start: Annotated[int, msgspec.Meta(ge=0)]
+    prompt: PromptDigest
+    priority: int
+
+
+class Hold(Numbered, frozen=True):
+    ticket: Ticket
+
+
+class Release(Numbered, frozen=True):
+    ticket: Ticket
+
+
+class Free(Numbered, frozen=True):
+    handle: str
+
+
+class Abort(Numbered, frozen=True):
+    """End the request with this id as soon as is safe. That request's own result is the answer."""
+
+
+Request = Offer | Pull | Hold | Release | Free | Abort
+
+
+# The output socket
+
+
+class Subscribe(Message, frozen=True):
+    """Answered with an empty batch: from then on, the client's results can reach it."""
+
+
+class Result(Numbered, frozen=True, omit_defaults=True):
+    """The end of a request. Only an offer has a result before its last: the one with its ticket."""
+
+    failure: Failure | None = None
+    ticket: Ticket | None = None
