@@ -4,7 +4,7 @@ import random
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from kvd.client.sync import Client
 from kvd.peer.keys import write_key_file
 from kvd.protocol.errors import TransferError
 
+TimedMove = Callable[[list[int], list[int]], float]
 _WARM_UP_ROUNDS = 2
 
 
@@ -46,17 +47,6 @@ class Side:
                 digest.update(page.data)
         return digest.digest()
 
-    def offer(self, blocks: list[int]) -> Any:
-        raise NotImplementedError
-
-    def pull(self, ticket: Any, blocks: list[int]) -> None:
-        raise NotImplementedError
-
-    def timed_pull(self, ticket: Any, blocks: list[int]) -> float:
-        start = time.perf_counter()
-        self.pull(ticket, blocks)
-        return time.perf_counter() - start
-
 
 class KvdSide(Side):
     def __init__(self, case: Case, runtime_dir: Path) -> None:
@@ -68,18 +58,20 @@ class KvdSide(Side):
     def offer(self, blocks: list[int]) -> Any:
         return self._cache.offer(blocks)
 
-    def pull(self, ticket: Any, blocks: list[int]) -> None:
+    def timed_pull(self, ticket: Any, blocks: list[int]) -> float:
+        start = time.perf_counter()
         self._cache.pull(ticket, blocks).result()
+        return time.perf_counter() - start
 
 
-def median_seconds(case: Case, sender: Worker, receiver: Worker, rounds: int) -> float:
+def median_seconds(case: Case, sender: Worker, receiver: Worker, move: TimedMove, rounds: int) -> float:
     """Each round moves other blocks to other, wiped blocks, and compares every byte by its hash."""
     sender.call("fill")
     times = []
     for _ in range(_WARM_UP_ROUNDS + rounds):
         source, target = (random.sample(range(case.layout.blocks), case.blocks) for _ in range(2))
         receiver.call("wipe", target)
-        times.append(receiver.call("timed_pull", sender.call("offer", source), target))
+        times.append(move(source, target))
         if receiver.call("digest", target) != sender.call("digest", source):
             raise TransferError(f"wrong bytes arrived in the {case.name} case")
     return float(statistics.median(times[_WARM_UP_ROUNDS:]))
@@ -99,7 +91,11 @@ def time_kvd(case: Case, sending: ScratchDaemon, receiving: ScratchDaemon, round
         Worker(KvdSide, case, sending.runtime_dir) as sender,
         Worker(KvdSide, case, receiving.runtime_dir) as receiver,
     ):
-        return median_seconds(case, sender, receiver, rounds)
+
+        def move(source: list[int], target: list[int]) -> float:
+            return float(receiver.call("timed_pull", sender.call("offer", source), target))
+
+        return median_seconds(case, sender, receiver, move, rounds)
 
 
 def run_benchmark(cases: list[Case], rounds: int, as_json: bool) -> None:

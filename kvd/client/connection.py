@@ -35,7 +35,7 @@ _decode_results = Decoder[list[Result]](list[Result])
 class Connection:
     """Any thread may send, one at a time. Only one thread may receive."""
 
-    def __init__(self, context: zmq.Context[zmq.Socket[bytes]], sockets: Sockets) -> None:
+    def __init__(self, context: zmq.SyncContext, sockets: Sockets) -> None:
         ready = ask(sockets.data, AreYouReady(), Ready, _HANDSHAKE_SECONDS)
         require_same_version(daemon=ready.version, client=VERSION)
         self.max_requests = ready.max_requests

@@ -14,7 +14,6 @@ from importlib.metadata import version
 import structlog
 import uvloop
 import zmq
-import zmq.asyncio
 
 from kvd.daemon import doors, runtime
 from kvd.daemon.config import Config
@@ -70,7 +69,7 @@ class Daemon:
         self._address = str(peering.advertise) if peering else None
         self._ending: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
-        context = zmq.asyncio.Context()
+        context = zmq.Context()
         context.set(zmq.MAX_SOCKETS, 8 * limits.PEERS)
         parts.callback(context.destroy, linger=0)
         movers = Movers(config.handoff.movers)
@@ -103,21 +102,19 @@ class Daemon:
         await self._sessions.close(why)
         return why
 
-    def _open_doors(self, context: zmq.asyncio.Context, parts: AsyncExitStack) -> Sessions:
+    def _open_doors(self, context: zmq.SyncContext, parts: AsyncExitStack) -> Sessions:
         sockets, bind, start = self._sockets, partial(runtime.bind_router, context), self._supervisor.start
-        # An offer has two results, and ZMQ frees room in steps of half its mark.
-        output = bind(sockets.output, backlog=4 * limits.REQUESTS_PER_CLIENT)
-        output.router_mandatory = True
         memory = parts.enter_context(runtime.bind_memory_socket(sockets.memory))
-        sessions = Sessions(
-            memory, zmq.Socket.shadow(output.underlying), self._boot, self._caches, self._requests
+        requests, output = (
+            bind(sockets.input, largest=limits.MESSAGE_BYTES),
+            bind(sockets.output, results=True),
         )
-        requests = bind(sockets.input, limits.MESSAGE_BYTES)
+        sessions = Sessions(memory, output, self._boot, self._caches, self._requests)
         start("memory", sessions.accept)
-        start("input", partial(doors.take_requests, requests, sessions, self._requests))
-        start("output", partial(doors.take_subscriptions, output, sessions))
-        start("health", partial(doors.answer_questions, bind(sockets.health), self._answer))
-        start("data", partial(doors.answer_questions, bind(sockets.data), self._answer))
+        start("input", partial(requests.serve, partial(doors.take_request, sessions, self._requests)))
+        start("output", partial(output.serve, partial(doors.take_subscription, sessions)))
+        for name, mailbox in (("health", bind(sockets.health)), ("data", bind(sockets.data))):
+            start(name, partial(mailbox.serve, partial(doors.answer_question, mailbox, self._answer)))
         return sessions
 
     def _end(self, why: str) -> None:

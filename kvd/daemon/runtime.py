@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import zmq
-import zmq.asyncio
 
 from kvd.protocol import limits
 from kvd.protocol.errors import ConfigError
+from kvd.protocol.mailbox import Mailbox
 from kvd.protocol.paths import Sockets
 
 _MAILBOX = 256  # messages that wait from each client; past that, its own socket queues them
@@ -45,15 +45,16 @@ def _unlink(sockets: Sockets) -> None:
 
 
 def bind_router(
-    context: zmq.asyncio.Context,
-    path: Path,
-    largest: int = limits.SMALL_MESSAGE_BYTES,
-    backlog: int = _MAILBOX,
-) -> zmq.asyncio.Socket:
+    context: zmq.SyncContext, path: Path, *, largest: int = limits.SMALL_MESSAGE_BYTES, results: bool = False
+) -> Mailbox:
     router = context.socket(zmq.ROUTER)
-    router.linger, router.maxmsgsize, router.rcvhwm, router.sndhwm = 0, largest, _MAILBOX, backlog
+    router.linger, router.maxmsgsize, router.rcvhwm, router.sndhwm = 0, largest, _MAILBOX, _MAILBOX
+    if results:
+        router.router_mandatory = True  # raise rather than drop one
+        # An offer has two results, and ZMQ frees room in steps of half its mark.
+        router.sndhwm = 4 * limits.REQUESTS_PER_CLIENT
     router.bind(f"ipc://{path}")
-    return router
+    return Mailbox(router)
 
 
 def bind_memory_socket(path: Path) -> socket.socket:

@@ -8,11 +8,12 @@ from collections.abc import Callable
 import zmq
 
 from kvd.protocol.codec import encode
+from kvd.protocol.mailbox import Mailbox
 from kvd.protocol.messages import Result
 
 
 class Session:
-    def __init__(self, connection: socket.socket, output: zmq.Socket[bytes]) -> None:
+    def __init__(self, connection: socket.socket, output: Mailbox) -> None:
         self.token = secrets.token_hex(16).encode()
         self.connection = connection
         self.handles: set[str] = set()
@@ -37,8 +38,7 @@ class Session:
         results, self._results = self._results, []
         if self.listening:
             try:
-                self._output.send(self.token, zmq.SNDMORE | zmq.NOBLOCK)
-                self._output.send(encode(results), zmq.NOBLOCK)
+                self._output.send(encode(results), to=self.token)
             except zmq.ZMQError:
                 # A result is never dropped in silence: a client that cannot take it loses its session.
                 self.listening = False

@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import structlog
-import zmq
 
 from kvd.daemon.requests import Requests
 from kvd.daemon.session import Session
@@ -20,6 +19,7 @@ from kvd.memory.devices import arena_type
 from kvd.protocol import limits
 from kvd.protocol.codec import Decoder, encode, id_of
 from kvd.protocol.errors import CapacityError, DaemonDeadError, Failure, InvalidRequestError, KvdError
+from kvd.protocol.mailbox import Mailbox
 from kvd.protocol.messages import Adopt, Create, Goodbye, MemoryRequest, Result, Welcome
 
 log = structlog.get_logger()
@@ -30,7 +30,7 @@ class Sessions:
     def __init__(
         self,
         listener: socket.socket,
-        output: zmq.Socket[bytes],
+        output: Mailbox,
         boot: str,
         caches: Caches,
         requests: Requests,

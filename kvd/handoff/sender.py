@@ -67,7 +67,7 @@ class Sender:
             deadline = self._offers.next_deadline
             await asyncio.sleep(self._offers.lease if deadline is None else deadline - time.monotonic())
 
-    async def claim(self, claim: Claim) -> Grant:
+    def grant(self, claim: Claim) -> Grant:
         """A refused claim leaves the ticket good."""
         self._offers.require_open(claim.secret)
         offered = self.offered[claim.secret]
@@ -95,6 +95,13 @@ class Sender:
         with gate:
             yield offered.caches[read.shard].end(offered.blocks[start:stop], read.layers, read.heads)
 
+    def extend(self, secret: str) -> float:
+        self._offers.renewed(secret, time.monotonic())
+        return self._offers.lease
+
+    async def claim(self, claim: Claim) -> Grant:
+        return self.grant(claim)
+
     async def fetch(self, parts: list[Part], priority: int) -> None:
         slice_bytes = self._movers.slice_bytes(sum(part.target.nbytes for part in parts))
         moves = (partial(self._copy, read, target) for read, target in reads(parts, slice_bytes))
@@ -104,8 +111,7 @@ class Sender:
         self._close_claim(token, AbortedError("the receiver has ended its claim"), pulled)
 
     async def renew(self, secret: str) -> float:
-        self._offers.renewed(secret, time.monotonic())
-        return self._offers.lease
+        return self.extend(secret)
 
     def decline(self, secret: str) -> None:
         self._follow(self._offers.declined(secret))

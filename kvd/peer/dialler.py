@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from ipaddress import ip_address
 
-import zmq.asyncio
+import zmq
 
 from kvd.peer.link import Link
 from kvd.peer.settings import PeerSettings
@@ -19,7 +19,7 @@ _Key = tuple[Address, str]
 
 
 class Dialler:
-    def __init__(self, context: zmq.asyncio.Context, settings: PeerSettings) -> None:
+    def __init__(self, context: zmq.SyncContext, settings: PeerSettings) -> None:
         self._context = context
         self._settings = settings
         self._links: dict[_Key, Link] = {}  # the least recently used first

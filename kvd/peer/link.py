@@ -11,7 +11,6 @@ from collections.abc import Callable
 from functools import partial
 
 import zmq
-import zmq.asyncio
 from zmq.utils.monitor import parse_monitor_message
 
 from kvd.memory.queue import SliceQueue
@@ -24,6 +23,7 @@ from kvd.protocol.address import Address
 from kvd.protocol.claims import Claim, Grant
 from kvd.protocol.codec import Decoder, encode
 from kvd.protocol.errors import HandshakeError, InvalidRequestError, KvdError, TransferError
+from kvd.protocol.mailbox import Mailbox
 from kvd.protocol.messages import VERSION
 
 _decode_reply = Decoder[Reply](Reply)
@@ -36,7 +36,7 @@ _REFUSED = (
 
 
 class Link:
-    def __init__(self, context: zmq.asyncio.Context, settings: PeerSettings, address: Address) -> None:
+    def __init__(self, context: zmq.SyncContext, settings: PeerSettings, address: Address) -> None:
         self.address = address
         self.failure: KvdError | None = None
         self._settings = settings
@@ -45,10 +45,15 @@ class Link:
         self._claims: set[str] = set()
         self._queue: SliceQueue[Slice] = SliceQueue()
         self._lanes: list[Lane] = []
-        self._control = settings.control_socket(context, zmq.DEALER, address)
-        self._monitor = self._control.get_monitor_socket(_UNREACHABLE | _REFUSED | zmq.EVENT_DISCONNECTED)
-        self._control.connect(f"tcp://{address}")
-        self._tasks = [asyncio.create_task(self._read_replies()), asyncio.create_task(self._watch())]
+        dealer = settings.control_socket(context, zmq.DEALER, address)
+        self._monitor = Mailbox(dealer.get_monitor_socket(_UNREACHABLE | _REFUSED | zmq.EVENT_DISCONNECTED))
+        self._stop_monitor = dealer.disable_monitor
+        dealer.connect(f"tcp://{address}")
+        self._control = Mailbox(dealer)
+        self._tasks = [
+            asyncio.create_task(self._control.serve(self._take_reply)),
+            asyncio.create_task(self._monitor.serve(self._take_event)),
+        ]
 
     @property
     def idle(self) -> bool:
@@ -82,8 +87,8 @@ class Link:
         for reply in self._waiting.values():
             if not reply.done():
                 reply.set_result(None)
-        self._control.disable_monitor()
-        self._monitor.close(linger=0)
+        self._stop_monitor()
+        self._monitor.close()
         self._control.close()
 
     def join(self) -> None:
@@ -134,18 +139,18 @@ class Link:
             raise reply.failure.error()
         return reply
 
-    async def _read_replies(self) -> None:
+    def _take_reply(self, _: bytes, data: bytes) -> None:
         try:
-            while True:
-                reply = _decode_reply(await self._control.recv())
-                if (waiter := self._waiting.get(reply.id)) and not waiter.done():
-                    waiter.set_result(reply)
+            reply = _decode_reply(data)
         except InvalidRequestError as error:
             self.close(TransferError(f"the peer at {self.address} sent a {error}"))
+            return
+        if (waiter := self._waiting.get(reply.id)) and not waiter.done():
+            waiter.set_result(reply)
 
-    async def _watch(self) -> None:
+    def _take_event(self, what: bytes, where: bytes) -> None:
         """ZMQ would redial in silence, and leave requests to their time-out."""
-        event = parse_monitor_message(await self._monitor.recv_multipart())["event"]
+        event = parse_monitor_message([what, where])["event"]
         if event & _REFUSED:
             self.close(HandshakeError(f"{self.address} is not a kvd with this cluster key"))
         elif event & _UNREACHABLE:

@@ -9,8 +9,7 @@ from typing import Protocol
 
 import structlog
 import zmq
-import zmq.asyncio
-from zmq.auth.asyncio import AsyncioAuthenticator
+from zmq.auth.thread import ThreadAuthenticator
 
 from kvd.memory.plan import End
 from kvd.memory.source import Source
@@ -20,9 +19,10 @@ from kvd.peer.messages import UNANSWERED, ClaimOffer, Decline, Finish, Hello, Pe
 from kvd.peer.settings import PeerSettings
 from kvd.protocol import limits
 from kvd.protocol.address import Address
-from kvd.protocol.claims import Read
+from kvd.protocol.claims import Claim, Grant, Read
 from kvd.protocol.codec import Decoder, encode, id_of
 from kvd.protocol.errors import ConfigError, Failure, HandshakeError, KvdError, TicketError
+from kvd.protocol.mailbox import Mailbox
 from kvd.protocol.messages import VERSION, require_same_version
 
 log = structlog.get_logger()
@@ -33,24 +33,27 @@ _MOST_HANDSHAKES = 256
 class LocalOffers(Source, Protocol):
     boot: str
 
+    def grant(self, claim: Claim) -> Grant: ...
+
+    def extend(self, secret: str) -> float: ...
+
     def reading(self, read: Read) -> AbstractContextManager[End]: ...
 
 
 class Listener:
-    def __init__(self, context: zmq.asyncio.Context, settings: PeerSettings, offers: LocalOffers) -> None:
+    def __init__(self, context: zmq.SyncContext, settings: PeerSettings, offers: LocalOffers) -> None:
         self._settings = settings
         self._offers = offers
         self._handshakes: dict[asyncio.Task[None], None] = {}  # the oldest first
         self.lanes: set[Lane] = set()
         with ExitStack() as opened:
-            authenticator = AsyncioAuthenticator(context)
+            authenticator = ThreadAuthenticator(context)
             authenticator.configure_curve_callback(credentials_provider=self)
             authenticator.start()
             opened.callback(authenticator.stop)
-            self._control = opened.enter_context(
-                settings.control_socket(context, zmq.ROUTER, settings.listen)
-            )
-            self._lane_port = opened.enter_context(self._bind(settings.listen))
+            router = opened.enter_context(settings.control_socket(context, zmq.ROUTER, settings.listen))
+            self._lane_port = opened.enter_context(_bind(router, settings.listen))
+            self._control = Mailbox(router)
             self._opened = opened.pop_all()
 
     def callback(self, _domain: str, client_key: bytes) -> bool:
@@ -58,15 +61,7 @@ class Listener:
         return hmac.compare_digest(client_key, self._settings.key.curve_public)
 
     async def answer_links(self) -> None:
-        while True:
-            sender, *_, data = await self._control.recv_multipart()
-            try:
-                reply = await self._answer(_decode_request(data))
-            except KvdError as error:
-                reply = Reply(id_of(data) or UNANSWERED, failure=Failure.of(error))
-            if reply.id != UNANSWERED:
-                await self._control.send_multipart((sender, encode(reply)))
-            await asyncio.sleep(0)  # a receive that need not wait gives other actors no turn
+        await self._control.serve(self._take_request)
 
     async def accept_lanes(self) -> None:
         loop = asyncio.get_running_loop()
@@ -88,21 +83,15 @@ class Listener:
             lane.cut()
             lane.join()
 
-    def _bind(self, listen: Address) -> socket.socket:
-        address = listen
+    def _take_request(self, peer: bytes, data: bytes) -> None:
         try:
-            self._control.bind(f"tcp://{listen}")
-            address = listen.lanes
-            family = socket.AF_INET6 if listen.is_ipv6 else socket.AF_INET
-            port = socket.create_server(address, family=family, dualstack_ipv6=listen.host == "::")
-        except (OSError, zmq.ZMQError) as error:
-            raise ConfigError(
-                f"cannot listen on {address}: {error.strerror}; peer.listen needs its port and the next"
-            ) from None
-        port.setblocking(False)
-        return port
+            reply = self._answer(_decode_request(data))
+        except KvdError as error:
+            reply = Reply(id_of(data) or UNANSWERED, failure=Failure.of(error))
+        if reply.id != UNANSWERED:
+            self._control.send(encode(reply), to=peer)
 
-    async def _answer(self, request: PeerRequest) -> Reply:
+    def _answer(self, request: PeerRequest) -> Reply:
         match request:
             case Hello():
                 require_same_version(sender=VERSION, receiver=request.version)
@@ -111,9 +100,9 @@ class Listener:
                         f"the ticket is from an earlier boot of the daemon at {self._settings.advertise}"
                     )
             case ClaimOffer():
-                return Reply(request.id, grant=await self._offers.claim(request.claim))
+                return Reply(request.id, grant=self._offers.grant(request.claim))
             case Renew():
-                return Reply(request.id, lease=await self._offers.renew(request.secret))
+                return Reply(request.id, lease=self._offers.extend(request.secret))
             case Finish():
                 self._offers.finish(request.token, request.pulled)
             case Decline():
@@ -135,3 +124,18 @@ class Listener:
             refusal.pop_all()
         work = partial(serve_slices, self._offers.reading)
         self.lanes.add(Lane(connection, work, on_end=lambda lane, _: self.lanes.discard(lane)))
+
+
+def _bind(router: zmq.SyncSocket, listen: Address) -> socket.socket:
+    address = listen
+    try:
+        router.bind(f"tcp://{listen}")
+        address = listen.lanes
+        family = socket.AF_INET6 if listen.is_ipv6 else socket.AF_INET
+        port = socket.create_server(address, family=family, dualstack_ipv6=listen.host == "::")
+    except (OSError, zmq.ZMQError) as error:
+        raise ConfigError(
+            f"cannot listen on {address}: {error.strerror}; peer.listen needs its port and the next"
+        ) from None
+    port.setblocking(False)
+    return port

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from ipaddress import IPv4Network, IPv6Network
 
 import zmq
-import zmq.asyncio
 
 from kvd.peer.keys import ClusterKey
 from kvd.peer.wire import KEEPALIVE_SECONDS
@@ -23,7 +22,7 @@ class PeerSettings:
     lanes: int
     timeout: float
 
-    def control_socket(self, context: zmq.asyncio.Context, kind: int, address: Address) -> zmq.asyncio.Socket:
+    def control_socket(self, context: zmq.SyncContext, kind: int, address: Address) -> zmq.SyncSocket:
         """Either end of a control link, not yet bound or connected."""
         control = context.socket(kind)
         control.linger = 0
