@@ -38,7 +38,7 @@ class Movers:
 
     def slice_bytes(self, total: int) -> int:
         """Enough slices to occupy every thread, none so long that an urgent transfer waits for it."""
-        return min(max(total // (2 * len(self._threads)), 2 << 20), 4 << 20)
+        return min(max(total // (2 * len(self._threads)), 2 << 20), 8 << 20)
 
     async def run(self, moves: Iterator[Move], priority: int) -> None:
         await self._queue.run(moves, priority)
