@@ -1,0 +1,62 @@
+"""Puts vLLM's KV cache into an arena, and reads its layout back from the tensors that vLLM made."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from kvd.client.sync import Client
+from kvd.memory.arena import Arena
+from kvd.protocol.errors import ConfigError
+from kvd.protocol.layout import Layout
+
+
+class ArenaAllocator(TorchFunctionMode):
+    """vLLM makes its whole cache with one `torch.zeros`. Within this context, an arena answers that call."""
+
+    def __init__(self, client: Client, nbytes: int) -> None:
+        super().__init__()
+        self._client = client
+        self._nbytes = nbytes
+        self.arena: Arena | None = None
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.zeros and args == (self._nbytes,) and kwargs.get("dtype") is torch.int8:
+            self.arena = self._client.reserve(self._nbytes, device=str(kwargs["device"]))
+            return self.arena.tensor()
+        return func(*args, **kwargs)
+
+
+def layout_of(layers: list[torch.Tensor], arena: Arena, blocks: int, head_size: int) -> Layout:
+    """From real pointers and strides, so that no assumption about vLLM goes unchecked."""
+    first = layers[0]
+    offset = first.data_ptr() - arena.address
+    if not 0 <= offset < arena.nbytes:
+        raise ConfigError("vLLM placed its KV cache outside kvd's arena")
+    step = layers[1].data_ptr() - first.data_ptr() if len(layers) > 1 else 0
+    regular = all(
+        (layer.shape, layer.stride(), layer.dtype, layer.data_ptr())
+        == (first.shape, first.stride(), first.dtype, first.data_ptr() + index * step)
+        for index, layer in enumerate(layers)
+    )
+    if not (regular and first.dim() == 4 and first.shape[0] == blocks and first.stride(3) == 1):
+        raise ConfigError(
+            f"KvdConnector needs equal, evenly spaced layers of [{blocks} blocks, heads, tokens, content]; "
+            f"the first has shape {tuple(first.shape)} and strides {first.stride()}"
+        )
+    _, heads, block_size, row_size = first.shape
+    return Layout(
+        layers=len(layers),
+        blocks=blocks,
+        heads=heads,
+        block_size=block_size,
+        head_size=head_size,
+        dtype=str(first.dtype).removeprefix("torch."),
+        row_size=row_size,
+        strides=(step, *(stride * first.itemsize for stride in first.stride()[:3])),
+        offset=offset,
+    )

@@ -1,0 +1,35 @@
+"""What passes between an engine's scheduler and its ranks."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorHandshakeMetadata,
+    KVConnectorMetadata,
+)
+
+
+@dataclass
+class RankHandle(KVConnectorHandshakeMetadata):
+    """At start, each rank tells the scheduler the handle by which its blocks can be offered."""
+
+    handle: str = field(repr=False)
+
+
+@dataclass
+class Load:
+    request_id: str
+    ticket: Any = field(repr=False)  # as the API caller sent it
+    block_ids: list[int]
+    start: int
+    prompt: bytes
+    priority: int
+
+
+@dataclass
+class Batch(KVConnectorMetadata):
+    """One step's work. Every rank gets the same."""
+
+    loads: list[Load] = field(default_factory=list)
+    # Requests whose offers have ended. vLLM frees blocks only on the ranks' word, so they repeat these.
+    returned: list[str] = field(default_factory=list)

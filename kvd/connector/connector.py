@@ -1,0 +1,102 @@
+"""vLLM's connector interface. vLLM makes one instance for the scheduler and one for each rank."""
+
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorRole,
+    KVConnectorTransferResults,
+)
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.outputs import KVConnectorOutput
+from vllm.v1.request import Request
+
+from kvd.client.sync import Client
+from kvd.connector.allocation import ArenaAllocator
+from kvd.connector.batch import Batch, RankHandle
+from kvd.connector.options import read_options, require_supported
+from kvd.connector.scheduler import SchedulerSide
+from kvd.connector.worker import WorkerSide
+
+
+class KvdConnector(KVConnectorBase_V1):
+    _cache_hit_source = CacheHitSource.P2P
+
+    def __init__(
+        self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
+    ) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        require_supported(vllm_config, kv_cache_config)
+        options = read_options(vllm_config)
+        self._client = Client(options.runtime_dir, wait=0)  # an engine never waits for an absent daemon
+        if role == KVConnectorRole.SCHEDULER:
+            block_size = kv_cache_config.kv_cache_groups[0].kv_cache_spec.block_size
+            self._scheduler = SchedulerSide(vllm_config, block_size, self._client)
+        else:
+            self._worker = WorkerSide(vllm_config, kv_cache_config, options, self._client)
+
+    def shutdown(self) -> None:
+        self._client.close()
+
+    # In the scheduler
+
+    def set_xfer_handshake_metadata(self, metadata: dict[int, RankHandle]) -> None:
+        self._scheduler.handles = [metadata[rank].handle for rank in sorted(metadata)]
+
+    def on_new_request(self, request: Request) -> None:
+        self._scheduler.admit(request)
+
+    def get_num_new_matched_tokens(
+        self, request: Request, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        tokens = self._scheduler.tokens_to_load(request, num_computed_tokens)
+        return tokens, bool(tokens)
+
+    def update_state_after_alloc(
+        self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
+    ) -> None:
+        if self._scheduler.awaits_blocks(request):
+            self._scheduler.allocated(request, blocks.get_block_ids()[0], num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: object) -> Batch:
+        return self._scheduler.take_batch()
+
+    def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
+        for request_id in connector_output.finished_recving or ():
+            self._scheduler.settle(request_id)
+
+    def request_finished(self, request: Request, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
+        params = self._scheduler.finish(request, block_ids)
+        return params is not None, params
+
+    # In each rank
+
+    def get_mem_pool_context(self) -> ArenaAllocator:
+        return self._worker.allocator
+
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        self._worker.register(kv_caches)
+
+    def get_handshake_metadata(self) -> RankHandle:
+        return RankHandle(self._worker.cache.handle)
+
+    def start_load_kv(self, forward_context: object, **kwargs: Any) -> None:
+        self._worker.start(self._get_connector_metadata())
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        return self._worker.results(finished_req_ids)
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """A request runs only after its whole load."""
+
+    def save_kv_layer(
+        self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: object, **kwargs: Any
+    ) -> None:
+        """The receiver pulls straight from the cache, so there is nothing to save."""
+
+    def wait_for_save(self) -> None:
+        """Nor anything to wait for."""

@@ -1,0 +1,39 @@
+"""The connector's own settings, and the engine settings that it cannot serve."""
+
+import msgspec
+from vllm.config import VllmConfig
+from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig
+
+from kvd.protocol.errors import ConfigError
+
+
+class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """kv_connector_extra_config"""
+
+    runtime_dir: str | None = None
+    weights_id: str | None = None  # stands for the weights in the fingerprint, in place of their hash
+
+
+def read_options(config: VllmConfig) -> Options:
+    try:
+        return msgspec.convert(config.kv_transfer_config.kv_connector_extra_config, Options)
+    except msgspec.ValidationError as error:
+        keys = " and ".join(Options.__struct_fields__)
+        raise ConfigError(f"kv_connector_extra_config: {error}; KvdConnector takes {keys}") from None
+
+
+def require_supported(config: VllmConfig, cache_config: KVCacheConfig) -> None:
+    """Refuse at start what would otherwise move the wrong bytes."""
+    parallel = config.parallel_config
+    specs = [group.kv_cache_spec for group in cache_config.kv_cache_groups]
+    unsupported = {
+        "pipeline parallelism": parallel.pipeline_parallel_size > 1,
+        "context parallelism": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
+        > 1,
+        "sleep mode": config.model_config.enable_sleep_mode,
+        f"a KV cache of {', '.join(type(spec).__name__ for spec in specs)}": (
+            len(specs) != 1 or not isinstance(specs[0], FullAttentionSpec)
+        ),
+    }
+    if found := [what for what, present in unsupported.items() if present]:
+        raise ConfigError(f"KvdConnector does not support {', nor '.join(found)}")
