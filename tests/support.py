@@ -1,7 +1,19 @@
 """Helpers for all tests."""
 
+import math
+import os
 import time
 from pathlib import Path
+
+import numpy as np
+import torch
+
+from kvd import Client, Layout
+
+LAYOUT = Layout(layers=3, blocks=64, heads=4, block_size=4, head_size=8, dtype="bfloat16")
+# 64 MiB: a pull of it is many slices, and far more than sockets buffer.
+BIG = Layout(layers=8, blocks=64, heads=8, block_size=32, head_size=128, dtype="bfloat16")
+ALL = list(range(64))
 
 
 def eventually(condition, seconds=20):
@@ -29,3 +41,65 @@ def arena_files(pid):
         except FileNotFoundError:
             continue
     return found
+
+
+def kv(layout, story, position, first_head=0):
+    """One block, as [layer, head, token, byte]. Its bytes depend on all that a mix-up could confuse."""
+    shape = layout.layers, layout.block_size, layout.row_bytes
+    heads = [
+        np.frombuffer(
+            np.random.default_rng([*story.encode(), position, head]).bytes(math.prod(shape)), np.uint8
+        )
+        for head in range(first_head, first_head + layout.heads)
+    ]
+    return torch.from_numpy(np.stack(heads).reshape(-1, *shape)).transpose(0, 1)
+
+
+def fill(cache, blocks, story, first_head=0):
+    for position, block in enumerate(blocks):
+        for layer, page in zip(cache.layers, kv(cache.layout, story, position, first_head), strict=True):
+            layer.view(torch.uint8)[block] = page
+
+
+def read(cache, block):
+    return torch.stack([layer.view(torch.uint8)[block] for layer in cache.layers])
+
+
+def holds(cache, blocks, story, start=0, first_head=0):
+    return all(
+        torch.equal(read(cache, block), kv(cache.layout, story, position, first_head))
+        for position, block in enumerate(blocks, start)
+    )
+
+
+def untouched(cache, blocks):
+    return not any(read(cache, block).any() for block in blocks)
+
+
+def offered(cache, blocks, story="a", **options):
+    fill(cache, blocks, story)
+    return cache.offer(blocks, **options)
+
+
+def with_shard(ticket, **changes):
+    return ticket | {"shards": [ticket["shards"][0] | changes]}
+
+
+class RemoteWorker:
+    """A worker in a process of its own, to be killed. Use it through `kvd.cli.scratch.Worker`."""
+
+    def __init__(self, runtime_dir, layout=LAYOUT):
+        self.client = Client(runtime_dir)
+        self.cache = self.client.allocate(layout, model="m")
+
+    def pid(self):
+        return os.getpid()
+
+    def offer(self, blocks, story):
+        return offered(self.cache, blocks, story)
+
+    def hold(self, ticket):
+        self.client.hold(ticket)
+
+    def start_pull(self, ticket, blocks):
+        self.cache.pull(ticket, blocks)

@@ -1,0 +1,58 @@
+import asyncio
+
+import pytest
+
+from kvd import AbortedError, AsyncClient, TicketError
+from tests.support import ALL, BIG, LAYOUT, eventually, fill, holds, offered
+
+
+def test_a_hand_off_between_async_clients(daemon, far):
+    async def main():
+        async with AsyncClient(daemon.runtime_dir) as one, AsyncClient(far.runtime_dir) as other:
+            sender, receiver = [await client.allocate(LAYOUT, model="m") for client in (one, other)]
+            for block in range(8):
+                fill(sender, [block], str(block))
+            tickets = await asyncio.gather(*(sender.offer([block]) for block in range(8)))
+            await asyncio.gather(*(receiver.pull(ticket, [9 + n]) for n, ticket in enumerate(tickets)))
+            await asyncio.gather(*map(sender.finished, tickets))
+            assert all(holds(receiver, [9 + block], str(block)) for block in range(8))
+            with pytest.raises(TicketError):
+                await receiver.pull(tickets[0], [1])
+            sender.abort(ticket := await one.offer([sender.handle], [1]))
+            with pytest.raises(AbortedError):
+                await one.finished(ticket)
+
+    asyncio.run(main())
+
+
+def test_a_cancelled_pull_stays_until_nothing_writes_its_blocks(allocate, relayed):
+    nodes = relayed()
+    ticket = offered(allocate(nodes.sender, BIG), ALL)
+    nodes.relay.stop_after(4 << 20)
+
+    async def main():
+        async with AsyncClient(nodes.receiver.runtime_dir) as client:
+            cache = await client.allocate(BIG, model="m")
+            pull = asyncio.create_task(cache.pull(ticket, ALL))
+            await asyncio.to_thread(eventually, lambda: nodes.relay.stopped)
+            pull.cancel()
+            assert not (await asyncio.wait([pull], timeout=0.3))[0]
+            nodes.relay.resume()
+            with pytest.raises(asyncio.CancelledError):
+                await pull
+            assert not nodes.receiver.status().caches[0].filling_blocks
+
+    asyncio.run(main())
+
+
+def test_a_cancelled_offer_is_withdrawn(daemon):
+    async def main():
+        async with AsyncClient(daemon.runtime_dir) as client:
+            offer = asyncio.create_task((await client.allocate(LAYOUT, model="m")).offer([1]))
+            await asyncio.sleep(0)
+            offer.cancel()
+            with pytest.raises(asyncio.CancelledError):
+                await offer
+            assert daemon.status().offers == 0
+
+    asyncio.run(main())

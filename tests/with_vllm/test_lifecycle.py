@@ -1,0 +1,260 @@
+"""The connector against vLLM's real scheduler. `make test-vllm` runs this file once for each vLLM version."""
+
+import os
+import random
+import signal
+import time
+
+import pytest
+import vllm
+from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
+from vllm.lora.request import LoRARequest
+from vllm.v1.kv_cache_interface import SlidingWindowSpec
+from vllm.v1.request import RequestStatus
+
+from kvd.cli.scratch import ScratchDaemon
+from kvd.connector import KvdConnector
+from kvd.protocol.errors import ConfigError
+from tests.support import eventually, holds_nothing
+from tests.with_vllm.simulated import BLOCK, SimulatedEngine, cache_config, vllm_config, write_model
+
+ANSWERED, FAILED = RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_ERROR
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def engine(model, daemon):
+    """Makes engines. Afterwards, all their blocks must come back long before a lease could end."""
+    engines = []
+
+    def make(*arguments, model=model, daemon=daemon, **options):
+        engines.append(SimulatedEngine(model, daemon, *arguments, **options))
+        return engines[-1]
+
+    yield make
+    try:
+        for made in reversed(engines):
+            made.settle()
+        eventually(lambda: holds_nothing(daemon))
+    finally:
+        for made in engines:
+            made.shutdown()
+
+
+def prompt_of(length):
+    return [random.randrange(1000) for _ in range(length)]
+
+
+def test_the_version_is_the_one_that_was_asked_for():
+    assert vllm.__version__.startswith(os.environ.get("EXPECTED_VLLM", "0.32"))
+
+
+@pytest.mark.parametrize("length", [1, BLOCK - 1, BLOCK, 3 * BLOCK, 200])
+def test_the_decoder_computes_only_the_last_prompt_token(engine, length):
+    prefill, decode, prompt = engine("kv_producer"), engine("kv_consumer", "fail"), prompt_of(length)
+    params = prefill.prefill(prompt)
+    assert prefill.pool.get_num_free_blocks() < prefill.free_at_start
+    request = decode.run(decode.add(prompt, params, max_tokens=3))
+    assert (request.status, decode.computed[request.request_id]) == (ANSWERED, 3)
+    assert decode.completions == [("received", request.request_id)]
+
+
+@pytest.mark.parametrize(("sending", "receiving"), [(2, 2), (1, 2), (2, 1)])
+def test_tensor_parallel_ranks_each_get_their_heads(engine, sending, receiving):
+    prefill, decode, prompt = engine(tp=sending), engine(tp=receiving, order="LBNHC"), prompt_of(70)
+    params = prefill.prefill(prompt)
+    assert len(params["kvd_ticket"]["shards"]) == sending
+    request = decode.run(decode.add(prompt, params, max_tokens=1))
+    assert decode.computed[request.request_id] == 1
+
+
+@pytest.mark.parametrize("held", [0, 1, 3, 4])
+def test_only_the_missing_blocks_are_pulled(engine, daemon, held):
+    prefill, decode, prompt = engine(), engine(), prompt_of(4 * BLOCK + 5)
+    decode.run(decode.add(prompt[: held * BLOCK + 1], max_tokens=1))
+    before = daemon.status().operations["pull"].bytes
+    request = decode.run(decode.add(prompt, prefill.prefill(prompt), max_tokens=1))
+    assert decode.computed[request.request_id] == 1
+    block_bytes = cache_config(1).kv_cache_tensors[0].size
+    assert daemon.status().operations["pull"].bytes - before == (5 - held) * block_bytes
+
+
+BAD_PARAMS = {
+    "no ticket, as when the decode leg comes first": lambda good: {"do_remote_prefill": True},
+    "another connector's": lambda good: {
+        "do_remote_prefill": True,
+        "remote_block_ids": [1],
+        "remote_port": 1,
+    },
+    "a string": lambda good: good | {"kvd_ticket": "\x1b[2J"},
+    "mistyped": lambda good: good | {"kvd_ticket": good["kvd_ticket"] | {"blocks": "3"}},
+    "no shards": lambda good: good | {"kvd_ticket": good["kvd_ticket"] | {"shards": []}},
+    "a guess": lambda good: (
+        good
+        | {
+            "kvd_ticket": good["kvd_ticket"]
+            | {"shards": [good["kvd_ticket"]["shards"][0] | {"secret": "0" * 32}]}
+        }
+    ),
+}
+
+
+@pytest.mark.parametrize("policy", ["fail", "recompute"])
+def test_bad_params_cost_their_own_request_only(engine, policy):
+    prefill, decode, prompt = engine(), engine(policy=policy, tp=2), prompt_of(40)
+    good = prefill.prefill(prompt)
+    bad = [decode.add(prompt_of(40), spoil(good), max_tokens=1) for spoil in BAD_PARAMS.values()]
+    request = decode.run(decode.add(prompt, good, max_tokens=1))
+    assert (request.status, decode.computed[request.request_id]) == (ANSWERED, 1)
+    for request in bad:
+        outcome = decode.run(request).status, decode.computed[request.request_id]
+        assert outcome == ((FAILED, 0) if policy == "fail" else (ANSWERED, 40))
+
+
+@pytest.mark.parametrize("change", ["last token", "salt", "adapter"])
+def test_a_ticket_is_bound_to_its_prompt(engine, change):
+    prefill, decode, prompt = engine(), engine(policy="fail"), prompt_of(40)
+    params = prefill.prefill(prompt)
+    options = {"salt": {"cache_salt": "other"}, "adapter": {"lora_request": LoRARequest("a", 1, "/a")}}
+    asked = [*prompt[:-1], prompt[-1] + 1] if change == "last token" else prompt
+    assert decode.run(decode.add(asked, params, **options.get(change, {}))).status == FAILED
+
+
+@pytest.mark.parametrize(
+    ("change", "status"),
+    [({}, ANSWERED), ({"weights": b"tuned"}, FAILED), ({"rope_theta": 5e5}, FAILED)],
+    ids=["a copy elsewhere", "other weights", "other RoPE"],
+)
+def test_engines_must_run_the_same_model(engine, tmp_path, change, status):
+    prefill, prompt = engine(), prompt_of(40)
+    decode = engine(policy="fail", model=write_model(tmp_path, **change))
+    assert decode.run(decode.add(prompt, prefill.prefill(prompt))).status == status
+
+
+@pytest.mark.parametrize("steps", [0, 1, 2])
+def test_an_abort_at_any_stage_frees_both_engines(engine, steps):
+    prefill, decode, prompt = engine(), engine(tp=2), prompt_of(100)
+    request = decode.add(prompt, prefill.prefill(prompt), max_tokens=50)
+    decode.step(steps)
+    decode.abort(request)
+    decode.settle()
+    prefill.settle()
+    assert [kind for kind, _ in prefill.completions] == ["sent"]
+
+
+def test_an_aborted_prefill_offers_nothing(engine, daemon):
+    prefill, before = engine(), daemon.status().operations["offer"].submitted
+    request = prefill.add(prompt_of(200), {"do_remote_decode": True}, max_tokens=1)
+    prefill.step()
+    prefill.abort(request)
+    assert prefill.pool.get_num_free_blocks() == prefill.free_at_start
+    assert daemon.status().operations["offer"].submitted == before
+
+
+def test_a_thousand_requests_dropped_at_each_stage_leave_the_whole_pool(engine):
+    prefill, decode = engine(), engine()
+    for steps in (0, 1, 2):  # before admission, after allocation, and around the end of the load
+        for _ in range(250):
+            prompts = [prompt_of(5) for _ in range(4)]
+            legs = [prefill.add(prompt, {"do_remote_decode": True}, max_tokens=1) for prompt in prompts]
+            prefill.run(legs[-1])
+            requests = [
+                decode.add(p, prefill.params[leg.request_id]) for p, leg in zip(prompts, legs, strict=True)
+            ]
+            decode.step(steps)
+            for request in requests:
+                decode.abort(request)
+    decode.settle()
+    prefill.settle()
+    assert len(prefill.completions) == 3000
+
+
+def test_a_request_that_reads_no_cache_gives_its_ticket_back(engine):
+    prefill, decode, prompt = engine(), engine(), prompt_of(40)
+    request = decode.add(prompt, prefill.prefill(prompt), max_tokens=1)
+    request.skip_reading_prefix_cache = True  # as for prompt logprobs
+    assert decode.computed[decode.run(request).request_id] == 40
+
+
+def test_samples_of_one_prompt_share_its_load(engine):
+    prefill, decode, prompt = engine(), engine(policy="fail"), prompt_of(2 * BLOCK + 3)
+    params = prefill.prefill(prompt)
+    samples = [decode.add(prompt, params, max_tokens=1) for _ in range(3)]
+    assert [decode.run(sample).status for sample in samples] == [ANSWERED] * 3
+    assert [decode.computed[sample.request_id] for sample in samples] == [1, 3, 3]
+
+
+def test_an_engine_keeps_to_its_role(engine):
+    assert engine("kv_consumer").prefill(prompt_of(20)) is None
+    prefill, producer, prompt = engine(), engine("kv_producer"), prompt_of(20)
+    request = producer.run(producer.add(prompt, prefill.prefill(prompt), max_tokens=1))
+    assert producer.computed[request.request_id] == 20
+
+
+def test_a_queued_request_keeps_its_offer_past_the_lease(engine):
+    with ScratchDaemon(handoff={"lease": 1}) as brief:
+        prefill, decode = engine(daemon=brief), engine(policy="fail", daemon=brief)
+        prompt = prompt_of(40)
+        request = decode.add(prompt, prefill.prefill(prompt), max_tokens=1)
+        prefill.prefill(prompt_of(40))  # nobody comes for this one
+        time.sleep(3)
+        assert brief.status().offers == 1
+        assert decode.run(request).status == ANSWERED
+        prefill.settle()
+
+
+def test_engines_start_before_the_daemon_and_outlive_it(engine):
+    with ScratchDaemon() as own:
+        own.stop()
+        prefill, decode, prompt = engine(daemon=own), engine(daemon=own), prompt_of(40)
+        assert prefill.prefill(prompt) is None
+        own.start()
+        params = eventually(lambda: prefill.prefill(prompt))
+        own.stop(signal.SIGKILL)
+        prefill.settle()
+        request = decode.run(decode.add(prompt, params, max_tokens=1))
+        assert (request.status, decode.computed[request.request_id]) == (ANSWERED, 40)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_orders_of_abort_preempt_resume_and_finish(engine, seed):
+    """vLLM asserts that it knows each completed request; `settle` that none completed twice."""
+    chance = random.Random(seed)
+    prefill = engine(tp=chance.choice([1, 2]), blocks=24)
+    decode = engine(policy=chance.choice(["fail", "recompute"]), tp=chance.choice([1, 2]), blocks=12)
+    stem = [chance.randrange(1000) for _ in range(64)]
+    legs, requests = [], []
+    for _ in range(400):
+        action = chance.random()
+        if action < 0.15:
+            prompt = stem[: chance.randrange(64)] + [chance.randrange(1000)] * chance.randrange(1, 30)
+            legs.append(prefill.add(prompt, {"do_remote_decode": True}, max_tokens=1))
+        elif action < 0.19 and legs:
+            prefill.abort(chance.choice(legs))
+        elif action < 0.25 and requests:
+            decode.abort(chance.choice(requests[-5:]))
+        else:
+            chance.choice([prefill, decode, decode]).step()
+        for leg in [leg for leg in legs if leg.is_finished()]:
+            legs.remove(leg)
+            if params := prefill.params.get(leg.request_id):
+                prompt = leg.prompt_token_ids if chance.random() < 0.9 else [1, *leg.prompt_token_ids[1:]]
+                requests.append(decode.add(prompt, params, max_tokens=chance.randrange(1, 70)))
+    for leg in legs:
+        prefill.abort(leg)
+    decode.settle()
+    assert ANSWERED in {request.status for request in requests}
+    assert any(request.num_preemptions for request in requests)
+
+
+def test_what_cannot_be_served_is_refused_at_start(model, daemon):
+    config = vllm_config(model, daemon.runtime_dir, "kv_both", "fail", 1)
+    with pytest.raises(ConfigError, match="SlidingWindowSpec"):
+        KvdConnector(config, KVConnectorRole.WORKER, cache_config(8, 1, SlidingWindowSpec, sliding_window=32))
+    config = vllm_config(model, daemon.runtime_dir, "kv_both", "fail", 1, runtime="x")
+    with pytest.raises(ConfigError, match=r"unknown field `runtime`.*runtime_dir"):
+        KvdConnector(config, KVConnectorRole.WORKER, cache_config(8))
