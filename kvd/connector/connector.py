@@ -10,6 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorTransferResults,
 )
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
@@ -34,7 +35,7 @@ class KvdConnector(KVConnectorBase_V1):
         options = read_options(vllm_config)
         self._client = Client(options.runtime_dir, wait=0)  # an engine never waits for an absent daemon
         if role == KVConnectorRole.SCHEDULER:
-            block_size = kv_cache_config.kv_cache_groups[0].kv_cache_spec.block_size
+            block_size, _ = resolve_kv_cache_block_sizes(kv_cache_config, vllm_config)
             self._scheduler = SchedulerSide(vllm_config, block_size, self._client)
         else:
             self._worker = WorkerSide(vllm_config, kv_cache_config, options, self._client)

@@ -2,9 +2,11 @@
 
 import msgspec
 from vllm.config import VllmConfig
-from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig
+from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from kvd.protocol.errors import ConfigError
+
+_KEEP_EVERY_TOKEN = {"FullAttentionManager", "FullAttentionSpec", "MLAAttentionSpec"}
 
 
 class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -25,15 +27,17 @@ def read_options(config: VllmConfig) -> Options:
 def require_supported(config: VllmConfig, cache_config: KVCacheConfig) -> None:
     """Refuse at start what would otherwise move the wrong bytes."""
     parallel = config.parallel_config
-    specs = [group.kv_cache_spec for group in cache_config.kv_cache_groups]
+    kinds = [
+        # vLLM 0.36 names a group's kind by its manager, 0.32 by its spec.
+        (getattr(group, "manager_cls", None) or type(group.kv_cache_spec)).__name__
+        for group in cache_config.kv_cache_groups
+    ]
     unsupported = {
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
         "context parallelism": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
         > 1,
         "sleep mode": config.model_config.enable_sleep_mode,
-        f"a KV cache of {', '.join(type(spec).__name__ for spec in specs)}": (
-            len(specs) != 1 or not isinstance(specs[0], FullAttentionSpec)
-        ),
+        f"a KV cache of {' and '.join(kinds)}": len(kinds) != 1 or kinds[0] not in _KEEP_EVERY_TOKEN,
     }
     if found := [what for what, present in unsupported.items() if present]:
         raise ConfigError(f"KvdConnector does not support {', nor '.join(found)}")

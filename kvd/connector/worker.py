@@ -36,12 +36,11 @@ class WorkerSide:
     def register(self, tensors: dict[str, torch.Tensor]) -> None:
         if not (arena := self.allocator.arena):
             raise ConfigError("this version of vLLM did not let kvd allocate its KV cache")
-        (group,) = self._cache_config.kv_cache_groups
-        # Layers that share another's KV are in the group too, but not in the allocation.
+        # Layers that share another's KV are in `tensors` too, but not in the allocation.
         names = [name for tensor in self._cache_config.kv_cache_tensors for name in tensor.layers]
-        layers = [tensors[name] for name in names]
-        layout = layout_of(layers, arena, self._cache_config.num_blocks, group.kv_cache_spec.head_size)
         model = self._config.model_config
+        layers = [tensors[name] for name in names]
+        layout = layout_of(layers, arena, self._cache_config.num_blocks, model.get_head_size())
         self.cache = self._client.allocate(
             layout,
             arena=arena,

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
+import vllm
 from vllm import SamplingParams
 from vllm.config import (
     CacheConfig,
@@ -26,9 +27,10 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.utils.hashing import sha256
+from vllm.v1 import kv_cache_interface as interface
+from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec, KVCacheTensor
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
@@ -39,6 +41,7 @@ from tests.support import eventually
 
 BLOCK, HEADS, HEAD_SIZE = 16, 2, 32
 LAYERS = ["layers.0", "layers.1", "layers.2"]
+VLLM_0_32 = vllm.__version__.startswith("0.32")
 _suffixes = itertools.count()
 init_none_hash(sha256)
 
@@ -86,13 +89,18 @@ def vllm_config(model, runtime_dir, role, policy, tp, **extra):
     return config
 
 
-def cache_config(blocks, tp=1, spec_type=FullAttentionSpec, **more):
-    spec = spec_type(
-        block_size=BLOCK, num_kv_heads=HEADS // tp, head_size=HEAD_SIZE, dtype=torch.float32, **more
-    )
+def cache_config(blocks, tp=1, **window):
+    shape = {"block_size": BLOCK, "num_kv_heads": HEADS // tp, "head_size": HEAD_SIZE, "dtype": torch.float32}
+    if not VLLM_0_32:
+        spec = interface.AttentionSpec(**shape)
+        manager = managers.SlidingWindowManager if window else managers.FullAttentionManager
+        group = interface.KVCacheGroup(dict.fromkeys(LAYERS, spec), manager.config(**window), BLOCK)
+    else:
+        spec = (interface.SlidingWindowSpec if window else interface.FullAttentionSpec)(**shape, **window)
+        group = interface.KVCacheGroupSpec(LAYERS, spec)
     page = spec.page_size_bytes
-    tensor = KVCacheTensor(len(LAYERS) * blocks * page, LAYERS, layer_stride=blocks * page, block_stride=page)
-    return KVCacheConfig(blocks, [tensor], [KVCacheGroupSpec(LAYERS, spec)])
+    tensor = interface.KVCacheTensor(len(LAYERS) * blocks * page, LAYERS, blocks * page, block_stride=page)
+    return interface.KVCacheConfig(blocks, [tensor], [group])
 
 
 class SimulatedEngine:
@@ -198,7 +206,7 @@ class SimulatedEngine:
         connector.clear_connector_metadata()
         return ModelRunnerOutput(
             req_ids=list(sampled),
-            req_id_to_index={id: index for index, id in enumerate(sampled)},
+            **{"req_id_to_index": {id: n for n, id in enumerate(sampled)}} if VLLM_0_32 else {},
             sampled_token_ids=list(sampled.values()),
             kv_connector_output=KVConnectorOutput(
                 finished_sending=results.finished_sending,

@@ -9,7 +9,6 @@ import pytest
 import vllm
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.lora.request import LoRARequest
-from vllm.v1.kv_cache_interface import SlidingWindowSpec
 from vllm.v1.request import RequestStatus
 
 from kvd.cli.scratch import ScratchDaemon
@@ -253,8 +252,8 @@ def test_random_orders_of_abort_preempt_resume_and_finish(engine, seed):
 
 def test_what_cannot_be_served_is_refused_at_start(model, daemon):
     config = vllm_config(model, daemon.runtime_dir, "kv_both", "fail", 1)
-    with pytest.raises(ConfigError, match="SlidingWindowSpec"):
-        KvdConnector(config, KVConnectorRole.WORKER, cache_config(8, 1, SlidingWindowSpec, sliding_window=32))
+    with pytest.raises(ConfigError, match="SlidingWindow"):
+        KvdConnector(config, KVConnectorRole.WORKER, cache_config(8, sliding_window=32))
     config = vllm_config(model, daemon.runtime_dir, "kv_both", "fail", 1, runtime="x")
     with pytest.raises(ConfigError, match=r"unknown field `runtime`.*runtime_dir"):
         KvdConnector(config, KVConnectorRole.WORKER, cache_config(8))
