@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import xxhash
 from vllm.config import ModelConfig, VllmConfig
 from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys
@@ -20,7 +21,8 @@ _LONGEST_VALUE = 120
 def prompt_digest(request: Request) -> bytes:
     """Covers every token, and what vLLM's own block hashes add: salt, adapter, images and embeddings."""
     extras, _ = generate_block_hash_extra_keys(request, 0, request.num_prompt_tokens, 0)
-    return hashlib.sha256(msgspec.msgpack.encode((request.prompt_token_ids, extras))).digest()
+    tokens = np.asarray(request.all_token_ids[: request.num_prompt_tokens], "<i8")
+    return hashlib.sha256(msgspec.msgpack.encode((tokens.data, extras))).digest()
 
 
 def weights_identity(model: ModelConfig) -> str:

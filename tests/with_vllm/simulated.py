@@ -131,8 +131,10 @@ class SimulatedEngine:
         heads = tensors[LAYERS[0]].shape[1]
         return SimpleNamespace(connector=connector, tensors=tensors, heads=torch.arange(heads) + rank * heads)
 
-    def add(self, prompt, params=None, max_tokens=3, **options):
-        sampling = SamplingParams(max_tokens=max_tokens, extra_args={"kv_transfer_params": params})
+    def add(self, prompt, params=None, max_tokens=3, prompt_logprobs=None, **options):
+        sampling = SamplingParams(
+            max_tokens=max_tokens, prompt_logprobs=prompt_logprobs, extra_args={"kv_transfer_params": params}
+        )
         hasher = get_request_block_hasher(BLOCK, sha256)
         # As in vLLM, each engine gives the caller's id a suffix of its own.
         request = Request(f"cmpl-{next(_suffixes)}", prompt, sampling, None, block_hasher=hasher, **options)

@@ -174,8 +174,7 @@ def test_a_thousand_requests_dropped_at_each_stage_leave_the_whole_pool(engine):
 
 def test_a_request_that_reads_no_cache_gives_its_ticket_back(engine):
     prefill, decode, prompt = engine(), engine(), prompt_of(40)
-    request = decode.add(prompt, prefill.prefill(prompt), max_tokens=1)
-    request.skip_reading_prefix_cache = True  # as for prompt logprobs
+    request = decode.add(prompt, prefill.prefill(prompt), max_tokens=1, prompt_logprobs=1)
     assert decode.computed[decode.run(request).request_id] == 40
 
 
@@ -241,7 +240,8 @@ def test_random_orders_of_abort_preempt_resume_and_finish(engine, seed):
         for leg in [leg for leg in legs if leg.is_finished()]:
             legs.remove(leg)
             if params := prefill.params.get(leg.request_id):
-                prompt = leg.prompt_token_ids if chance.random() < 0.9 else [1, *leg.prompt_token_ids[1:]]
+                prompt = list(leg.prompt_token_ids)
+                prompt[0] += chance.random() < 0.1  # now and then, a load that fails
                 requests.append(decode.add(prompt, params, max_tokens=chance.randrange(1, 70)))
     for leg in legs:
         prefill.abort(leg)
