@@ -38,6 +38,22 @@ def test_an_offer_outlives_its_worker_and_the_memory_goes_after_the_pull(allocat
     eventually(lambda: not arena_files(daemon.process.pid))
 
 
+def test_offers_outlive_a_worker_that_dies_with_results_on_their_way(allocate, start_node):
+    node = start_node()
+    receiver = allocate(node)
+    for _ in range(3):
+        with Worker(RemoteWorker, node.runtime_dir) as sender:
+            ticket, pid = sender.call("offer", [5], "a"), sender.call("pid")
+            node.process.send_signal(signal.SIGSTOP)
+            for _ in range(100):
+                sender.call("start_pull", ticket, [])  # each will be refused
+            os.kill(pid, signal.SIGKILL)
+        node.process.send_signal(signal.SIGCONT)
+        eventually(lambda: node.status().clients == 1)
+        receiver.pull(ticket, [1]).result()
+        assert holds(receiver, [1], "a")
+
+
 def test_a_receiver_killed_mid_pull_frees_both_sides(allocate, relayed):
     nodes = relayed()
     sender = allocate(nodes.sender, BIG)

@@ -66,7 +66,7 @@ class OfferLives(RuleBasedStateMachine):
     @rule(secret=secrets)
     def renew(self, secret):
         with suppress(KvdError):
-            self.offers.renewed(secret, self.now)
+            self.offers.renewed(secret, next(iter(self.claims), None), self.now)
 
     @rule(secret=secrets, event=st.sampled_from([Offers.declined, Offers.withdrawn]))
     def give_up(self, secret, event):

@@ -73,11 +73,13 @@ def test_a_peer_that_is_gone_is_named_and_its_successor_is_used_at_once(allocate
     assert holds(receiver, [1], "b")
 
 
-def test_lanes_are_reused(allocate, start_node):
+def test_lanes_are_reused_however_the_address_is_spelt(allocate, start_node):
     node = start_node(lanes=3)
     sender, receiver = allocate(node), allocate(start_node(lanes=3))
-    for _ in range(10):
-        receiver.pull(sender.offer([1]), [1]).result()
+    port = node.status().peer.address.partition(":")[2]
+    tickets = [with_shard(sender.offer([1]), peer=f"127.0.0.{'0' * n}1:{port}") for n in range(12)]
+    for pull in [receiver.pull(ticket, [n]) for n, ticket in enumerate(tickets)]:
+        pull.result()
     eventually(lambda: node.status().peer.inbound_lanes == 3)
 
 
@@ -134,6 +136,7 @@ def test_a_withdrawal_lasts_until_the_lanes_have_stopped_reading(halfway):
 @pytest.mark.parametrize("fault", ["cut", "stall"])
 def test_a_broken_link_fails_the_pull_and_is_dialled_again(halfway, fault):
     nodes = halfway(lease=2, timeout=1)
+    nodes.pulling.client.hold(nodes.ticket)  # which must not keep the dead claim alive
     if fault == "cut":
         nodes.relay.cut()
     with pytest.raises(TransferError, match=nodes.relay.address):

@@ -275,6 +275,15 @@ def test_what_a_closed_cache_writes_does_not_reach_its_offers(allocate, far):
         sender.offer([1])
 
 
+def test_closing_a_client_withdraws_its_offers_of_others_caches(allocate):
+    owner, scheduler = allocate(), allocate().client
+    ticket = scheduler.offer([owner.handle], [1])
+    scheduler.close()
+    assert isinstance(scheduler.finished(ticket).exception(), AbortedError)
+    with pytest.raises(TicketError):
+        allocate().pull(ticket, [1]).result()
+
+
 def test_too_many_unfinished_requests_are_refused(allocate):
     cache = allocate()
     tickets = [cache.offer([]) for _ in range(limits.REQUESTS_PER_CLIENT)]

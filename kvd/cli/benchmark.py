@@ -51,7 +51,7 @@ class Side:
 class KvdSide(Side):
     def __init__(self, case: Case, runtime_dir: Path) -> None:
         client = Client(runtime_dir)
-        arena = client.reserve(case.layout.nbytes)
+        arena = client.make_arena(case.layout.nbytes)
         self._cache = client.allocate(case.layout, model="benchmark", arena=arena)
         super().__init__(case, np.asarray(arena))
 

@@ -75,8 +75,8 @@ class AsyncClient(BaseClient):
     async def allocate(self, layout: Layout, **options: Unpack[CacheOptions]) -> AsyncCache:
         return AsyncCache(self._core, await asyncio.to_thread(self._core.allocate, layout, **options))
 
-    async def reserve(self, nbytes: int, *, device: str = "cpu") -> Arena:
-        return await asyncio.to_thread(self._core.reserve, nbytes, device)
+    async def make_arena(self, nbytes: int, *, device: str = "cpu") -> Arena:
+        return await asyncio.to_thread(self._core.make_arena, nbytes, device)
 
     async def offer(
         self, handles: Sequence[str], block_ids: Sequence[int], *, prompt: bytes = b""
@@ -89,8 +89,8 @@ class AsyncClient(BaseClient):
     def abort(self, ticket: TicketDict) -> None:
         self._core.abort(ticket)
 
-    async def close(self) -> None:
-        await asyncio.to_thread(self._core.close)
+    async def close(self, *, keep_offers: bool = False) -> None:
+        await asyncio.to_thread(self._core.close, keep_offers)
 
     async def __aenter__(self) -> Self:
         await asyncio.to_thread(self._core.channel.tried.wait)

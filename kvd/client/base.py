@@ -21,7 +21,7 @@ class CacheOptions(TypedDict):
     rank: NotRequired[int]  # in tensor parallelism
     ranks: NotRequired[int]
     total_heads: NotRequired[int]  # of the model, where ranks replicate heads
-    arena: NotRequired[Arena]  # from `reserve`, for a caller that needs memory before it knows the layout
+    arena: NotRequired[Arena]  # from `make_arena`, for a caller that needs memory before it knows the layout
 
 
 class BaseClient:

@@ -38,6 +38,7 @@ class Call:
         self.answer = new_future() if isinstance(request, Offer) else self.end
         self.deadline: float | None = None  # while it waits for a daemon
         self.aborted = False
+        self.borrows = False  # it reads the blocks of another client's cache
 
     @property
     def harmless_to_drop(self) -> bool:

@@ -1,7 +1,7 @@
 """Keeps a client attached to whichever daemon is running, and matches results to calls.
 
 A call that was sent ends with its result or with the daemon's process, never by a time-out: a frozen daemon
-may wake and go on writing. While the daemon is absent or silent, new calls wait for `wait` seconds, unsent.
+may wake and go on writing. While it is absent or silent, new calls wait for `patience` seconds, unsent.
 One thread receives; futures are completed on it, outside the lock.
 """
 
@@ -11,7 +11,7 @@ import select
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any
 
 import zmq
@@ -20,7 +20,7 @@ from kvd.client.calls import Call
 from kvd.client.connection import Connection
 from kvd.protocol import limits
 from kvd.protocol.errors import AbortedError, CapacityError, DaemonDeadError, InvalidRequestError, KvdError
-from kvd.protocol.messages import MemoryRequest, Offer, Result
+from kvd.protocol.messages import Free, MemoryRequest, Offer, Result
 from kvd.protocol.paths import Sockets
 
 _RETRY_SECONDS = 0.05
@@ -29,12 +29,12 @@ _MISSED_HEARTBEATS = 4  # counted, not timed, so that a client that was itself f
 
 
 class Channel:
-    def __init__(self, sockets: Sockets, wait: float, reattachments: Callable[[], list[Call]]) -> None:
+    def __init__(self, sockets: Sockets, patience: float, reattachments: Callable[[], list[Call]]) -> None:
         """`reattachments` gives the calls that a new daemon must have answered before any other is sent."""
         self.lock = threading.RLock()
         self.ids = itertools.count(1)
         self._sockets = sockets
-        self._wait = wait
+        self._patience = patience
         self._reattachments = reattachments
         self._calls: dict[int, Call] = {}
         self._by_future: dict[Future[Any], Call] = {}
@@ -77,6 +77,15 @@ class Channel:
             self._forget(call)
         call.finish(AbortedError("the request was aborted"))
 
+    def abort_and_wait(self, chosen: Callable[[Call], bool]) -> None:
+        """Waits only while the daemon answers."""
+        with self.lock:
+            futures = [call.end for call in self._calls.values() if chosen(call)]
+        for future in futures:
+            self.abort(future)
+        while self.ready and wait(futures, timeout=0.1).not_done:
+            pass
+
     def close(self) -> None:
         with self.lock:
             if self._closed:
@@ -93,14 +102,15 @@ class Channel:
             return InvalidRequestError("the client is closed")
         if len(self._calls) >= most:
             return CapacityError(f"this client has {most:,} unfinished requests already")
-        # An arena needs no daemon, so there is no waiting for one.
-        if connection and (self.ready or isinstance(request, MemoryRequest)):
+        # An arena needs no daemon, so there is no waiting for one. A silent one reads these when it wakes.
+        about_arena = isinstance(request, MemoryRequest | Free)
+        if connection and (self.ready or about_arena):
             try:
                 connection.send(call)
             except TimeoutError:
                 return DaemonDeadError("kvd does not read its memory socket")
-        elif self._wait and not isinstance(request, MemoryRequest):
-            call.deadline = time.monotonic() + self._wait
+        elif self._patience and not about_arena:
+            call.deadline = time.monotonic() + self._patience
             self._unsent[request.id] = call
         else:
             return self._why_absent()
@@ -143,7 +153,10 @@ class Channel:
                     waking = select.poll()
                     waking.register(self._wake, select.POLLIN)
                     waking.poll(_RETRY_SECONDS * 1000)
-        self._fail(lambda _: True, AbortedError("the client was closed"))
+        # Closing makes the client's own caches private, but not those of others: for them, "done" would lie.
+        self._fail(
+            lambda call: not call.borrows or call.deadline is not None, AbortedError("the client was closed")
+        )
         self.tried.set()
 
     def _serve(self, connection: Connection) -> None:
@@ -216,6 +229,8 @@ class Channel:
                 self._forget(call)
             if result.id in self._reattaching and self._connection:
                 self._reattaching.remove(result.id)
+                if result.failure:  # attached without a cache is not attached: start over
+                    raise result.failure.error()
                 self._resume(self._connection)
         if not call:
             if fd is not None:

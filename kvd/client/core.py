@@ -35,7 +35,6 @@ class Memory:
         self.spec = spec
         self.arena = arena
         self.handle = secrets.token_hex(16)
-        self.filling: set[Future[None]] = set()
 
     @cached_property
     def layers(self) -> "list[torch.Tensor]":
@@ -55,7 +54,7 @@ class Core:
         self._holds: dict[Ticket, Future[None]] = {}
         self.channel = Channel(Sockets(runtime_dir), wait, self._adoptions)
 
-    def reserve(self, nbytes: int, device: str) -> Arena:
+    def make_arena(self, nbytes: int, device: str) -> Arena:
         require_int("nbytes", nbytes, least=1)
         kind, channel = arena_type(device), self.channel
         channel.require_other_thread()
@@ -82,7 +81,7 @@ class Core:
         if not all(isinstance(text, str) for text in (model, *fields, *fields.values())):
             raise InvalidRequestError("model must be a string, and fingerprint a mapping of strings")
         spec = CacheSpec(layout, model, fields, rank, ranks, total_heads or layout.heads * ranks)
-        memory = Memory(spec, arena or self.reserve(layout.nbytes, device))
+        memory = Memory(spec, arena or self.make_arena(layout.nbytes, device))
         layout.require_room(memory.arena.nbytes)
         with self.channel.lock:  # so that it is adopted once, even if a daemon attaches just now
             if any(other.arena is memory.arena for other in self._memories.values()):
@@ -105,6 +104,7 @@ class Core:
         """The ticket, and the end of the offer."""
         self.channel.require_other_thread()
         call = Call(Offer(next(self.channel.ids), list(handles), pack_blocks(block_ids), _digest(prompt)))
+        call.borrows = not self._memories.keys() >= set(handles)
         ticket = new_future()  # not `call.answer`, which wakes its waiters before `finished` knows of it
         call.answer.add_done_callback(partial(self._offered, ticket, call.end))
         self.channel.submit(call)
@@ -139,10 +139,7 @@ class Core:
             blocks = pack_blocks(block_ids)
             return Pull(id, memory.handle, Ticket.parse(ticket), blocks, start, _digest(prompt), priority)
 
-        future = self._submit(request)
-        memory.filling.add(future)
-        future.add_done_callback(memory.filling.discard)
-        return future
+        return self._submit(request)
 
     def hold(self, ticket: TicketDict) -> None:
         parsed = Ticket.parse(ticket)
@@ -165,18 +162,17 @@ class Core:
         with self.channel.lock:
             if not self._memories.pop(memory.handle, None):
                 return
-        for future in (filling := list(memory.filling)):
-            self.channel.abort(future)
-        while self.channel.ready and wait(filling, timeout=0.1).not_done:
-            pass
+        self.channel.abort_and_wait(lambda call: getattr(call.request, "handle", None) == memory.handle)
         # Its offers stand, so what the worker writes from now on must not reach them.
         memory.arena.detach()
         freed = self._submit(lambda id: Free(id, memory.handle))
         if self.channel.ready:
             wait([freed])
 
-    def close(self) -> None:
+    def close(self, keep_offers: bool) -> None:
         self.channel.require_other_thread()
+        if not keep_offers:
+            self.channel.abort_and_wait(lambda call: call.borrows)
         for memory in list(self._memories.values()):
             self.free(memory)
         self.channel.close()

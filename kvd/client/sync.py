@@ -53,9 +53,9 @@ class Client(BaseClient):
         """A zeroed cache. With no daemon running it is made here, and the daemon adopts it later."""
         return Cache(self._core, self._core.allocate(layout, **options))
 
-    def reserve(self, nbytes: int, *, device: str = "cpu") -> Arena:
+    def make_arena(self, nbytes: int, *, device: str = "cpu") -> Arena:
         """Zeroed memory for a later `allocate`."""
-        return self._core.reserve(nbytes, device)
+        return self._core.make_arena(nbytes, device)
 
     def offer(self, handles: Sequence[str], block_ids: Sequence[int], *, prompt: bytes = b"") -> TicketDict:
         """As `Cache.offer`, for the same blocks of several ranks' caches: the ticket has a shard for each."""
@@ -67,8 +67,9 @@ class Client(BaseClient):
     def abort(self, transfer: Future[None] | TicketDict) -> None:
         self._core.abort(transfer)
 
-    def close(self) -> None:
-        self._core.close()
+    def close(self, *, keep_offers: bool = False) -> None:
+        """Offers of other clients' caches are withdrawn, unless you know that nothing will write to them."""
+        self._core.close(keep_offers)
 
     def __enter__(self) -> Self:
         return self

@@ -26,7 +26,7 @@ class ArenaAllocator(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func is torch.zeros and args == (self._nbytes,) and kwargs.get("dtype") is torch.int8:
-            self.arena = self._client.reserve(self._nbytes, device=str(kwargs["device"]))
+            self.arena = self._client.make_arena(self._nbytes, device=str(kwargs["device"]))
             return self.arena.tensor()
         return func(*args, **kwargs)
 

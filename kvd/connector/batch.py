@@ -1,6 +1,7 @@
 """What passes between an engine's scheduler and its ranks."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
@@ -9,17 +10,23 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 
+def this_node() -> str:
+    """Equal in all containers of one machine."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text()
+
+
 @dataclass
 class RankHandle(KVConnectorHandshakeMetadata):
     """At start, each rank tells the scheduler the handle by which its blocks can be offered."""
 
     handle: str = field(repr=False)
+    node: str = field(default_factory=this_node)
 
 
 @dataclass
 class Load:
     request_id: str
-    ticket: Any = field(repr=False)  # as the API caller sent it
+    ticket: Any = field(repr=False)  # None if the API caller sent a malformed one
     block_ids: list[int]
     start: int
     prompt: bytes

@@ -18,10 +18,11 @@ from vllm.v1.request import Request
 
 from kvd.client.sync import Client
 from kvd.connector.allocation import ArenaAllocator
-from kvd.connector.batch import Batch, RankHandle
+from kvd.connector.batch import Batch, RankHandle, this_node
 from kvd.connector.options import read_options, require_supported
 from kvd.connector.scheduler import SchedulerSide
 from kvd.connector.worker import WorkerSide
+from kvd.protocol.errors import ConfigError
 
 
 class KvdConnector(KVConnectorBase_V1):
@@ -41,11 +42,13 @@ class KvdConnector(KVConnectorBase_V1):
             self._worker = WorkerSide(vllm_config, kv_cache_config, options, self._client)
 
     def shutdown(self) -> None:
-        self._client.close()
+        self._client.close(keep_offers=True)  # hand-offs outlive the engine
 
     # In the scheduler
 
     def set_xfer_handshake_metadata(self, metadata: dict[int, RankHandle]) -> None:
+        if any(rank.node != this_node() for rank in metadata.values()):
+            raise ConfigError("KvdConnector does not support an engine whose ranks are on several nodes")
         self._scheduler.handles = [metadata[rank].handle for rank in sorted(metadata)]
 
     def on_new_request(self, request: Request) -> None:

@@ -1,7 +1,6 @@
 """The scheduler's side: offers a prefilled request's blocks, and plans the loads of arriving ones."""
 
-from collections import deque
-from contextlib import suppress
+from collections import OrderedDict, deque
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +17,7 @@ from kvd.protocol.ticket import Ticket
 log = init_logger("vllm.kvd")
 
 TICKET = "kvd_ticket"  # its key in kv_transfer_params
+_SPENT_TICKETS = 256  # remembered, for samples that arrive after the first one's load
 _ANSWERED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
 
 
@@ -25,7 +25,6 @@ _ANSWERED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPE
 class _Arrival:
     """A request whose prompt was prefilled elsewhere, until its one load has ended."""
 
-    raw: Any
     ticket: Ticket | None  # None if malformed: the load then fails, and the engine's policy decides
     repeats: bool = False  # another request came with this ticket first, as samples of one prompt do
     loading: bool = False
@@ -40,6 +39,7 @@ class SchedulerSide:
         self._consumes = config.kv_transfer_config.is_kv_consumer
         self._arrivals: dict[str, _Arrival] = {}
         self._tickets_in_use: set[Ticket] = set()
+        self._spent_tickets: OrderedDict[Ticket, None] = OrderedDict()
         self._loads: list[Load] = []
         self._returned: deque[str] = deque()  # appended to by the client's thread
         self.handles: list[str] = []
@@ -48,12 +48,17 @@ class SchedulerSide:
         params = _params(request)
         if not params.get("do_remote_prefill"):
             return
-        arrival = self._arrivals[request.request_id] = _Arrival(params.get(TICKET), None)
-        with suppress(TicketError):
-            arrival.ticket = Ticket.parse(arrival.raw)
-            arrival.repeats = arrival.ticket in self._tickets_in_use
-            self._tickets_in_use.add(arrival.ticket)
-            self._client.hold(arrival.raw)
+        try:
+            ticket = Ticket.parse(params.get(TICKET))
+        except TicketError as error:
+            log.warning("kvd cannot use %s of request %r: %r", TICKET, request.request_id, error)
+            self._arrivals[request.request_id] = _Arrival(None)
+        else:
+            repeats = ticket in self._tickets_in_use or ticket in self._spent_tickets
+            self._arrivals[request.request_id] = _Arrival(ticket, repeats)
+            if not repeats:
+                self._tickets_in_use.add(ticket)
+                self._client.hold(ticket.as_dict())
         if not self._consumes:
             self.settle(request.request_id)
 
@@ -76,7 +81,14 @@ class SchedulerSide:
         missing = block_ids[arrival.first_block : self._prompt_blocks(request)]
         digest = prompt_digest(request)
         self._loads.append(
-            Load(request.request_id, arrival.raw, missing, arrival.first_block, digest, request.priority)
+            Load(
+                request.request_id,
+                arrival.ticket and arrival.ticket.as_dict(),
+                missing,
+                arrival.first_block,
+                digest,
+                request.priority,
+            )
         )
 
     def awaits_blocks(self, request: Request) -> bool:
@@ -87,7 +99,10 @@ class SchedulerSide:
         arrival = self._arrivals.pop(request_id, None)
         if arrival and arrival.ticket and not arrival.repeats:
             self._tickets_in_use.remove(arrival.ticket)
-            self._client.release(arrival.raw)
+            self._client.release(arrival.ticket.as_dict())
+            self._spent_tickets[arrival.ticket] = None
+            if len(self._spent_tickets) > _SPENT_TICKETS:
+                self._spent_tickets.popitem(last=False)
 
     def take_batch(self) -> Batch:
         loads, self._loads = self._loads, []

@@ -76,7 +76,7 @@ class Daemon:
         parts.callback(movers.close)
         self._caches = Caches()
         self._sender = Sender(self._boot, self._address, config.handoff.lease, movers)
-        self._requests = Requests(self._caches, self._sender, Receiver(self._source_of))
+        self._requests = Requests(self._caches, self._sender, Receiver(self._source_of, config.handoff.lease))
         self._supervisor = Supervisor(on_fatal=self._end)
         self._supervisor.start("leases", self._sender.end_leases)
         parts.push_async_callback(self._supervisor.stop)
@@ -96,7 +96,7 @@ class Daemon:
         log.info("serving", runtime_dir=str(self._sockets.directory), peer=self._address, boot=self._boot)
         why = await self._ending
         log.info("stopping", cause=why)
-        await self._supervisor.stop()
+        await self._supervisor.stop(but="health")  # which tells why, to the last
         for end in self._peers or ():
             end.close()  # first, so that no stalled peer delays the rest
         await self._sessions.close(why)

@@ -13,14 +13,16 @@ from kvd.protocol.messages import Result
 
 
 class Session:
-    def __init__(self, connection: socket.socket, output: Mailbox) -> None:
+    def __init__(
+        self, connection: socket.socket, output: Mailbox, dismiss: Callable[["Session"], None]
+    ) -> None:
         self.token = secrets.token_hex(16).encode()
         self.connection = connection
         self.handles: set[str] = set()
         self.offers: dict[int, str] = {}  # secrets by request id
         self.tasks: dict[int, asyncio.Task[int | None]] = {}
         self.listening = True
-        self.on_overflow: Callable[[], object] = lambda: None
+        self._dismiss = dismiss
         self._output = output
         self._results: list[Result] = []
 
@@ -42,4 +44,5 @@ class Session:
             except zmq.ZMQError:
                 # A result is never dropped in silence: a client that cannot take it loses its session.
                 self.listening = False
-                self.on_overflow()
+                # Most often it has just died, and its offers must stand. So let that news arrive first.
+                asyncio.get_running_loop().call_later(1, self._dismiss, self)

@@ -41,7 +41,7 @@ class Sessions:
         self._caches = caches
         self._requests = requests
         self._mapper = ThreadPoolExecutor(1, "mapper")  # one at a time, so that each sees what memory is left
-        self._serving: dict[asyncio.Task[None], Session] = {}
+        self._serving: dict[Session, asyncio.Task[None]] = {}
         self._goodbye = DaemonDeadError("kvd ended this client's session: it did not read its results")
         self.by_token: dict[bytes, Session] = {}
 
@@ -52,22 +52,22 @@ class Sessions:
             if len(self._serving) >= limits.CLIENTS:
                 _part(connection, CapacityError(f"kvd has {limits.CLIENTS} clients already"))
                 continue
-            session = Session(connection, self._output)
-            task = asyncio.create_task(self._serve(session))
-            session.on_overflow = task.cancel
-            self._serving[task] = session
-            task.add_done_callback(self._serving.pop)
+            session = Session(connection, self._output, self._dismiss)
+            self.by_token[session.token] = session
+            self._serving[session] = asyncio.create_task(self._serve(session))
 
     async def close(self, why: str) -> None:
         self._goodbye = DaemonDeadError(why)
-        for task, session in self._serving.items():
-            if session.listening:
-                session.listening = False
-                task.cancel()
-        await asyncio.gather(*self._serving, return_exceptions=True)
+        for session in self.by_token.values():
+            self._dismiss(session)
+        await asyncio.gather(*self._serving.values(), return_exceptions=True)
+
+    def _dismiss(self, session: Session) -> None:
+        if session.token in self.by_token:
+            session.listening = False
+            self._serving[session].cancel()
 
     async def _serve(self, session: Session) -> None:
-        self.by_token[session.token] = session
         goodbye: KvdError | None = None
         try:
             session.connection.send(encode(Welcome(session.token, self._boot)))
@@ -85,6 +85,7 @@ class Sessions:
         # The offers of a client that left stand. One that is sent away lives on, and will reuse its blocks.
         await self._requests.forget(session, keep_offers=goodbye is None)
         _part(session.connection, goodbye)
+        del self._serving[session]
 
     async def _answer(self, session: Session, data: bytes, fds: list[int]) -> None:
         try:

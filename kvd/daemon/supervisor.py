@@ -21,10 +21,11 @@ class Supervisor:
     def start(self, name: str, actor: Callable[[], Awaitable[None]]) -> None:
         self._tasks.append(asyncio.create_task(self._supervise(name, actor), name=name))
 
-    async def stop(self) -> None:
-        for task in self._tasks:
+    async def stop(self, *, but: str | None = None) -> None:
+        stopping = [task for task in self._tasks if task.get_name() != but]
+        for task in stopping:
             task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.gather(*stopping, return_exceptions=True)
 
     async def _supervise(self, name: str, actor: Callable[[], Awaitable[None]]) -> None:
         crashes: deque[float] = deque(maxlen=_CRASHES)

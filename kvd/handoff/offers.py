@@ -59,9 +59,12 @@ class Offers:
         if secret not in self._offers or self._offers[secret].failure:
             raise _gone()
 
-    def renewed(self, secret: str, now: float) -> None:
+    def renewed(self, secret: str, token: str | None, now: float) -> None:
+        """While it has claims only they renew it, so that a hold cannot keep a dead one alive."""
         if secret not in self._deadlines:
             raise _gone()
+        if (claims := self._offers[secret].claims) and token not in claims:
+            return
         self._deadlines[secret] = now + self.lease
         self._deadlines.move_to_end(secret)
 
@@ -76,7 +79,7 @@ class Offers:
         offer.claimed.add(rank)
         offer.claims.add(token)
         self._secret_of_claim[token] = secret
-        self.renewed(secret, now)
+        self.renewed(secret, token, now)
 
     def claim_ended(self, token: str, pulled: bool) -> Instructions:
         secret = self._secret_of_claim.pop(token)

@@ -15,6 +15,7 @@ from kvd.protocol.errors import HandshakeError, InvalidRequestError, KvdError, T
 from kvd.protocol.ticket import Shard, Ticket
 
 _RENEWALS_PER_LEASE = 3
+_RETRY_SECONDS = 2
 
 
 @dataclass
@@ -30,7 +31,8 @@ class _Claimed:
 
 
 class Receiver:
-    def __init__(self, source_of: Callable[[Shard], Awaitable[Source]]) -> None:
+    def __init__(self, source_of: Callable[[Shard], Awaitable[Source]], usual_lease: float) -> None:
+        self._usual_lease = usual_lease
         self._source_of = source_of
 
     async def pull(
@@ -52,7 +54,7 @@ class Receiver:
 
     async def hold(self, ticket: Ticket) -> None:
         """Renew the ticket's leases until its offers have ended."""
-        await asyncio.gather(*(self._renew(shards[0], lease=0) for shards in ticket.offers()))
+        await asyncio.gather(*(self._renew(shards[0], None, self._usual_lease) for shards in ticket.offers()))
 
     async def release(self, ticket: Ticket) -> None:
         for shard, *_ in ticket.offers():
@@ -78,22 +80,25 @@ class Receiver:
             )
         )
         claimed.heads = grant.heads
-        cleanup.callback(asyncio.create_task(self._renew(first, grant.lease)).cancel)
+        cleanup.callback(asyncio.create_task(self._renew(first, claimed.token, grant.lease)).cancel)
         return claimed
 
-    async def _renew(self, shard: Shard, lease: float) -> None:
+    async def _renew(self, shard: Shard, token: str | None, lease: float) -> None:
         """A peer that cannot be reached is tried for as long as its offer may last."""
         deadline = time.monotonic() + lease
-        while True:
+        if token:  # the claim itself has just renewed it
             await asyncio.sleep(lease / _RENEWALS_PER_LEASE)
+        while True:
             try:
-                lease = await (await self._source_of(shard)).renew(shard.secret)
-                deadline = time.monotonic() + lease
+                lease = await (await self._source_of(shard)).renew(shard.secret, token)
+                deadline, pause = time.monotonic() + lease, lease / _RENEWALS_PER_LEASE
             except (TicketError, HandshakeError):
                 return
             except KvdError:
                 if time.monotonic() >= deadline:
                     return
+                pause = min(lease / _RENEWALS_PER_LEASE, _RETRY_SECONDS)
+            await asyncio.sleep(pause)
 
 
 def _share_out(cache: ServedCache, blocks: Blocks, start: int, claims: list[_Claimed]) -> None:

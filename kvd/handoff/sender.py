@@ -95,8 +95,8 @@ class Sender:
         with gate:
             yield offered.caches[read.shard].end(offered.blocks[start:stop], read.layers, read.heads)
 
-    def extend(self, secret: str) -> float:
-        self._offers.renewed(secret, time.monotonic())
+    def extend(self, secret: str, token: str | None) -> float:
+        self._offers.renewed(secret, token, time.monotonic())
         return self._offers.lease
 
     async def claim(self, claim: Claim) -> Grant:
@@ -110,8 +110,8 @@ class Sender:
     def finish(self, token: str, pulled: bool) -> None:
         self._close_claim(token, AbortedError("the receiver has ended its claim"), pulled)
 
-    async def renew(self, secret: str) -> float:
-        return self.extend(secret)
+    async def renew(self, secret: str, token: str | None) -> float:
+        return self.extend(secret, token)
 
     def decline(self, secret: str) -> None:
         self._follow(self._offers.declined(secret))

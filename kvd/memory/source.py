@@ -33,8 +33,8 @@ class Source(Protocol):
     def finish(self, token: str, pulled: bool) -> None:
         """End a claim, if it was granted."""
 
-    async def renew(self, secret: str) -> float:
-        """Restart an offer's lease, and say how many seconds it has."""
+    async def renew(self, secret: str, token: str | None) -> float:
+        """Restart an offer's lease, for a claim or a hold, and say how many seconds it has."""
 
     def decline(self, secret: str) -> None:
         """No more ranks will claim this offer. Those that have may finish."""

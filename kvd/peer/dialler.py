@@ -3,6 +3,7 @@
 import asyncio
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from ipaddress import ip_address
 
@@ -14,23 +15,23 @@ from kvd.protocol import limits
 from kvd.protocol.address import Address
 from kvd.protocol.errors import CapacityError, DaemonDeadError, HandshakeError, TransferError
 
-# Keyed by boot too: a peer's successor is dialled at once, and a stale ticket cannot harm a live link.
-_Key = tuple[Address, str]
+_Dial = tuple[Address, str]
+_MOST_NAMES = 8
 
 
 class Dialler:
     def __init__(self, context: zmq.SyncContext, settings: PeerSettings) -> None:
         self._context = context
         self._settings = settings
-        self._links: dict[_Key, Link] = {}  # the least recently used first
-        self._dialling: dict[_Key, asyncio.Task[Link]] = {}
+        # By boot: a peer's successor is dialled at once, and a stale ticket cannot harm a live link.
+        self._links: dict[str, Link] = {}  # the least recently used first
+        self._dialling: dict[_Dial, asyncio.Task[Link]] = {}
         self._resolver = ThreadPoolExecutor(8, "resolver")
 
     async def link_to(self, address: Address, boot: str) -> Link:
-        key = address, boot
-        if (link := self._links.pop(key, None)) and not link.failure:
-            self._links[key] = link
+        if (link := self._live_link(boot)) and address in link.names:
             return link
+        key = address, boot
         if key not in self._dialling:
             self._make_room()
             self._dialling[key] = asyncio.create_task(self._dial(address, boot))
@@ -58,19 +59,30 @@ class Dialler:
                 raise CapacityError(f"transfers from {limits.PEERS} peers are under way already")
             self._links.pop(idle).close(TransferError("the link was closed to make room for another"))
 
-    def _dialled(self, key: _Key, dial: asyncio.Task[Link]) -> None:
+    def _live_link(self, boot: str) -> Link | None:
+        if (link := self._links.pop(boot, None)) and not link.failure:
+            self._links[boot] = link
+            return link
+        return None
+
+    def _dialled(self, key: _Dial, dial: asyncio.Task[Link]) -> None:
         del self._dialling[key]
-        if not dial.cancelled() and not dial.exception():
-            self._links[key] = dial.result()
+        if not dial.cancelled() and not dial.exception() and len(dial.result().names) < _MOST_NAMES:
+            dial.result().names.add(key[0])
 
     async def _dial(self, address: Address, boot: str) -> Link:
-        *others, last = await self._allowed_hosts(address)
-        for host in others:
-            try:
-                return await self._open(Address(host, address.port), boot)
-            except TransferError:
-                continue
-        return await self._open(Address(last, address.port), boot)
+        """However many ways a ticket finds to spell an address, one boot gets one link."""
+        hosts = await self._allowed_hosts(address)
+        link = self._live_link(boot) or await self._open_any(hosts, address.port, boot)
+        if (first := self._live_link(boot)) and first is not link:
+            link.close(TransferError("another link to this peer was opened first"))
+        return self._links.setdefault(boot, link)
+
+    async def _open_any(self, hosts: list[str], port: int, boot: str) -> Link:
+        for host in hosts[:-1]:
+            with suppress(TransferError):
+                return await self._open(Address(host, port), boot)
+        return await self._open(Address(hosts[-1], port), boot)
 
     async def _open(self, address: Address, boot: str) -> Link:
         link = Link(self._context, self._settings, address)

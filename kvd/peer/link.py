@@ -38,6 +38,7 @@ _REFUSED = (
 class Link:
     def __init__(self, context: zmq.SyncContext, settings: PeerSettings, address: Address) -> None:
         self.address = address
+        self.names: set[Address] = set()  # for it, that tickets have used and peer.allow has let pass
         self.failure: KvdError | None = None
         self._settings = settings
         self._ids = itertools.count(UNANSWERED + 1)
@@ -109,8 +110,8 @@ class Link:
         self._claims.discard(token)
         self._send(Finish(UNANSWERED, token, pulled))
 
-    async def renew(self, secret: str) -> float:
-        return (await self._ask(lambda id: Renew(id, secret))).lease
+    async def renew(self, secret: str, token: str | None) -> float:
+        return (await self._ask(lambda id: Renew(id, secret, token))).lease
 
     def decline(self, secret: str) -> None:
         self._send(Decline(UNANSWERED, secret))

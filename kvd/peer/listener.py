@@ -35,7 +35,7 @@ class LocalOffers(Source, Protocol):
 
     def grant(self, claim: Claim) -> Grant: ...
 
-    def extend(self, secret: str) -> float: ...
+    def extend(self, secret: str, token: str | None) -> float: ...
 
     def reading(self, read: Read) -> AbstractContextManager[End]: ...
 
@@ -102,7 +102,7 @@ class Listener:
             case ClaimOffer():
                 return Reply(request.id, grant=self._offers.grant(request.claim))
             case Renew():
-                return Reply(request.id, lease=self._offers.extend(request.secret))
+                return Reply(request.id, lease=self._offers.extend(request.secret, request.token))
             case Finish():
                 self._offers.finish(request.token, request.pulled)
             case Decline():

@@ -28,6 +28,7 @@ class Finish(Numbered, frozen=True):
 
 class Renew(Numbered, frozen=True):
     secret: str
+    token: str | None
 
 
 class Decline(Numbered, frozen=True):

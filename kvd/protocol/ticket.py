@@ -29,6 +29,10 @@ class Ticket(msgspec.Struct, frozen=True):
     blocks: Annotated[int, msgspec.Meta(ge=0, le=limits.BLOCKS_PER_REQUEST)]
     shards: Annotated[tuple[Shard, ...], msgspec.Meta(min_length=1, max_length=limits.RANKS)]
 
+    def __post_init__(self) -> None:
+        if len({shard.secret for shard in self.shards}) > limits.DAEMONS_PER_TICKET:
+            raise ValueError(f"its shards belong to more than {limits.DAEMONS_PER_TICKET} offers")
+
     @classmethod
     def parse(cls, value: object) -> "Ticket":
         try:

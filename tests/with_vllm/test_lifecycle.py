@@ -184,6 +184,7 @@ def test_samples_of_one_prompt_share_its_load(engine):
     samples = [decode.add(prompt, params, max_tokens=1) for _ in range(3)]
     assert [decode.run(sample).status for sample in samples] == [ANSWERED] * 3
     assert [decode.computed[sample.request_id] for sample in samples] == [1, 3, 3]
+    assert decode.run(decode.add(prompt, params)).status == ANSWERED  # one that comes late
 
 
 def test_an_engine_keeps_to_its_role(engine):
