@@ -74,6 +74,17 @@ def start_node(key_file, stack):
 
 
 @pytest.fixture
+def start_store(stack):
+    """Starts a daemon whose RAM tier has room for that many blocks."""
+
+    def start(blocks, layout=LAYOUT, kind=ScratchDaemon, lease=3600, **store):
+        store["memory"] = blocks * layout.block_bytes
+        return stack.enter_context(kind(store=store, handoff={"lease": lease}))
+
+    return start
+
+
+@pytest.fixture
 def relayed(start_node, stack):
     """Two daemons with a relay between them, which can stop a pull halfway."""
 

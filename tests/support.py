@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from kvd import Client, Layout
 
@@ -81,6 +82,28 @@ def offered(cache, blocks, story="a", **options):
     return cache.offer(blocks, **options)
 
 
+def keys_of(story, count):
+    return [f"{story}/{position}".encode() for position in range(count)]
+
+
+def save(cache, story, count):
+    fill(cache, range(count), story)
+    return cache.save(keys_of(story, count), range(count)).result()
+
+
+def loads(cache, story, count):
+    """Whether the store gives this story's bytes, into blocks that held others."""
+    blocks = range(cache.layout.blocks - count, cache.layout.blocks)[::-1]
+    fill(cache, blocks, "stale")
+    cache.load(keys_of(story, count), blocks).result()
+    return holds(cache, blocks, story)
+
+
+def ranks_of(allocate, on, count):
+    layout = replace(LAYOUT, heads=max(1, 4 // count))
+    return [allocate(on, layout, rank=rank, ranks=count, total_heads=4) for rank in range(count)]
+
+
 def with_shard(ticket, **changes):
     return ticket | {"shards": [ticket["shards"][0] | changes]}
 
@@ -103,3 +126,9 @@ class RemoteWorker:
 
     def start_pull(self, ticket, blocks):
         self.cache.pull(ticket, blocks)
+
+    def start_save(self, story, count):
+        fill(self.cache, range(count), story)
+        self.cache.save(keys_of(story, count), range(count))
+        self.cache.lookup([])  # its answer shows that the daemon has the save
+        return os.getpid()

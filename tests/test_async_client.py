@@ -25,6 +25,20 @@ def test_a_hand_off_between_async_clients(daemon, far):
     asyncio.run(main())
 
 
+def test_the_store_through_an_async_client(daemon):
+    async def main():
+        async with AsyncClient(daemon.runtime_dir) as client:
+            cache, keys = await client.allocate(LAYOUT, model="async"), [b"a", b"b"]
+            fill(cache, [1, 2], "a")
+            assert await cache.save(keys, [1, 2]) == await cache.lookup(keys) == 2
+            await cache.load(keys, [5, 4])
+            assert holds(cache, [5, 4], "a")
+            assert await client.reset(model="async") == 2
+            assert await cache.lookup(keys) == 0
+
+    asyncio.run(main())
+
+
 def test_a_cancelled_pull_stays_until_nothing_writes_its_blocks(allocate, relayed):
     nodes = relayed()
     ticket = offered(allocate(nodes.sender, BIG), ALL)

@@ -117,7 +117,7 @@ def test_memory_that_could_shrink_is_not_adopted(connection):
 
 def test_a_client_that_is_sent_away_loses_its_offers_first(connection, allocate, daemon):
     connection.send(Call(Offer(1, [allocate().handle], bytes(4), b"")))
-    assert connection.receive_results()[0].ticket
+    assert connection.receive_results()[0].value
     connection.memory.send(b"nonsense")
     with pytest.raises(DaemonDeadError, match="malformed"):
         connection.receive_memory()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import stat
@@ -12,6 +13,7 @@ import pytest
 
 from kvd.cli.scratch import ScratchDaemon, free_port_pair
 from kvd.protocol.paths import Sockets
+from tests.support import keys_of, save
 
 
 def kvd(*arguments, python=(), **env):
@@ -98,6 +100,32 @@ def test_keygen_writes_a_private_key_and_overwrites_none(tmp_path):
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
     assert "File exists" in refusal("keygen", path)
     assert path.read_text() == key
+
+
+def test_more_memory_than_there_is_is_refused_with_both_sizes(stack):
+    daemon = stack.push(ScratchDaemon(store={"memory": "900TiB"}))
+    message = refusal("serve", "--config", daemon.config, "--runtime-dir", daemon.runtime_dir)
+    assert re.search(r"store.memory is 900 TiB, but the machine or cgroup has [\d.]+ .iB available", message)
+
+
+def test_reset_empties_the_store(allocate, daemon):
+    cache, where = allocate(model="to reset"), ("--runtime-dir", daemon.runtime_dir)
+    save(cache, "a", 3)
+    assert "'to reset'" in kvd("status", *where).stdout
+    assert kvd("reset", "--tier", "ram", "--model", "to reset", *where).stdout == "Dropped 3 blocks.\n"
+    assert cache.lookup(keys_of("a", 3)) == 0
+
+
+def test_replay_shows_a_hit_rate_for_each_size(tmp_path):
+    trace = tmp_path / "trace.jsonl"
+    lines = [json.dumps({"input_length": 1100, "hash_ids": ids}) for ids in ([0, 1, 2], [3, 4, 5], [0, 1, 6])]
+    trace.write_text("\r\n".join([*lines, "", ""]), "utf-8-sig")
+    rows = json.loads(kvd("replay", trace, "--memory", "128MiB", "192MiB", "1TB", "--json").stdout)
+    assert [(row["blocks"], row["hit_rate"]) for row in rows] == [(2, 0), (3, 1 / 6), (14901, 2 / 6)]
+    assert "--block-tokens" in refusal("replay", trace, "--memory", "1GiB", "--block-tokens", 16)
+    assert "'lots' is not a size" in refusal("replay", trace, "--memory", "lots")
+    trace.write_text(f"{lines[0]}\n{lines[1][:-1]}")
+    assert "line 2" in refusal("replay", trace, "--memory", "1GiB")
 
 
 def test_bench_reports_both_paths():

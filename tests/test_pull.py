@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from kvd import AbortedError, CapacityError, HandshakeError, InvalidRequestError, Layout, TicketError
 from kvd.protocol import limits
-from tests.support import ALL, BIG, LAYOUT, eventually, fill, holds, offered, untouched, with_shard
+from tests.support import ALL, BIG, LAYOUT, eventually, fill, holds, offered, ranks_of, untouched, with_shard
 
 
 def test_a_cache_is_zeroed_tensors_of_the_documented_shape(allocate):
@@ -51,11 +51,6 @@ def test_the_order_of_axes_is_converted(allocate, far, order):
     back.pull(other.offer([2, 3, 0]), [7, 9, 8]).result()
     assert holds(other, [2, 3, 0], "a")
     assert holds(back, [7, 9, 8], "a")
-
-
-def ranks_of(allocate, on, count):
-    layout = replace(LAYOUT, heads=max(1, 4 // count))
-    return [allocate(on, layout, rank=rank, ranks=count, total_heads=4) for rank in range(count)]
 
 
 @pytest.mark.parametrize(("sending", "receiving"), [(2, 2), (4, 1), (1, 4), (2, 8), (8, 2)])

@@ -8,6 +8,7 @@ import msgspec
 
 from kvd.cli.cases import CASES
 from kvd.protocol.errors import KvdError
+from kvd.protocol.messages import TierName
 from kvd.protocol.paths import Sockets
 
 
@@ -88,6 +89,48 @@ def status(runtime_dir: Path | None, timeout: float, as_json: bool) -> None:
         click.echo(msgspec.json.format(msgspec.json.encode(found)))
     else:
         show_status(found)
+
+
+@main.command()
+@_runtime_dir
+@click.option("--tier", type=click.Choice(["ram", "disk"]), help="Default: both.")
+@click.option("--model", help="As `kvd status` names it. Default: all.")
+def reset(runtime_dir: Path | None, tier: TierName | None, model: str | None) -> None:
+    """Empty the prefix store."""
+    from kvd.client.sync import Client
+
+    with Client(runtime_dir, wait=0) as client:
+        blocks = client.reset(tier=tier, model=model).result()
+    click.echo(
+        f"Dropped {blocks:,} blocks." if blocks else "Nothing to drop: `kvd status` shows what is stored."
+    )
+
+
+@main.command()
+@click.argument("trace", type=click.Path(path_type=Path))
+@click.argument("more_sizes", nargs=-1, metavar="[SIZE]...")
+@click.option(
+    "--memory", "sizes", multiple=True, required=True, metavar="SIZE", help="One or more, such as 64GiB."
+)
+@click.option(
+    "--token-size", default="128KiB", show_default=True, help="A token's KV. The default is Llama-3-8B's."
+)
+@click.option(
+    "--block-tokens", type=click.IntRange(1), default=512, show_default=True, help="Of the trace's blocks."
+)
+@_json
+def replay(
+    trace: Path,
+    more_sizes: tuple[str, ...],
+    sizes: tuple[str, ...],
+    token_size: str,
+    block_tokens: int,
+    as_json: bool,
+) -> None:
+    """Show the hit rate that each size of store would give on TRACE, in Mooncake's format."""
+    from kvd.cli.sizing import run_replay
+
+    run_replay(trace, [*sizes, *more_sizes], token_size, block_tokens, as_json)
 
 
 @main.command()

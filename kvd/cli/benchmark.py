@@ -18,10 +18,11 @@ from rich.console import Console
 
 from kvd.cli.cases import Case
 from kvd.cli.scratch import ScratchDaemon, Worker, loopback_peer
-from kvd.cli.show import size, table
+from kvd.cli.show import table
 from kvd.client.sync import Client
 from kvd.peer.keys import write_key_file
 from kvd.protocol.errors import TransferError
+from kvd.protocol.sizes import format_size
 
 TimedMove = Callable[[list[int], list[int]], float]
 _WARM_UP_ROUNDS = 2
@@ -107,7 +108,7 @@ def run_benchmark(cases: list[Case], rounds: int, as_json: bool) -> None:
                 seconds = time_kvd(case, first, receiving, rounds)
                 rows.append({"case": case.name, "path": path, "bytes": case.nbytes, "seconds": seconds})
                 speed = f"{case.nbytes / seconds / 1e9:.1f} GB/s"
-                shown.add_row(case.name, size(case.nbytes), path, f"{seconds * 1e3:.2f} ms", speed)
+                shown.add_row(case.name, format_size(case.nbytes), path, f"{seconds * 1e3:.2f} ms", speed)
     if as_json:
         click.echo(msgspec.json.format(msgspec.json.encode(rows)))
     else:

@@ -9,10 +9,10 @@ import torch
 from rich.console import Console
 
 from kvd.cli.scratch import ScratchDaemon, Worker
-from kvd.cli.show import size
 from kvd.client.sync import Client
 from kvd.protocol.errors import ConfigError
 from kvd.protocol.layout import Layout
+from kvd.protocol.sizes import format_size
 from kvd.protocol.ticket import TicketDict
 
 _BLOCK_SIZE = 16
@@ -102,7 +102,7 @@ def run_demo(model: str, most_tokens: int) -> None:
         decoder.call("measures")
         console.print(f"[3/5] Worker 1 prefills a prompt of {tokens:,} tokens, and offers its KV")
         ticket = prefiller.call("prefill")
-        console.print(f"[4/5] Worker 2 pulls those {size(nbytes)} through kvd, and decodes")
+        console.print(f"[4/5] Worker 2 pulls those {format_size(nbytes)} through kvd, and decodes")
         handed: Answer = decoder.call("decode", ticket, most_tokens)
         console.print("[5/5] For comparison, worker 2 does it all alone")
         alone: Answer = decoder.call("answer_alone", most_tokens)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 import msgspec
 
@@ -57,7 +57,7 @@ class ScratchDaemon:
     def start(self) -> Self:
         options = ["--config", str(self.config), "--runtime-dir", str(self.runtime_dir)]
         with self.log.open("a") as log:
-            self.process = subprocess.Popen([sys.executable, "-m", "kvd", "serve", *options], stderr=log)
+            self.process = self.launch([sys.executable, "-m", "kvd", "serve", *options], log)
         deadline = time.monotonic() + _START_SECONDS
         while self.process.poll() is None and time.monotonic() < deadline:
             with suppress(DaemonDeadError):
@@ -66,6 +66,9 @@ class ScratchDaemon:
             time.sleep(0.02)
         self.stop(signal.SIGKILL)
         raise DaemonDeadError(f"kvd did not start: {self.log.read_text()}")
+
+    def launch(self, command: list[str], log: IO[str]) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(command, stderr=log)
 
     def status(self) -> Status:
         return get_status(Sockets(self.runtime_dir), timeout=10)

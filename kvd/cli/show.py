@@ -6,15 +6,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from kvd.protocol.sizes import format_size
 from kvd.protocol.status import Status
-
-
-def size(nbytes: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if nbytes < 1024:
-            return f"{nbytes:.4g} {unit}"
-        nbytes /= 1024
-    return f"{nbytes:.4g} TiB"
 
 
 def table(first: str, *numbers: str) -> Table:
@@ -35,7 +28,7 @@ def show_status(status: Status) -> None:
                 repr(cache.model)[1:-1],  # a client's text must not steer the terminal
                 f"{cache.rank}/{cache.ranks}",
                 cache.device,
-                size(cache.nbytes),
+                format_size(cache.nbytes),
                 *(f"{count:,}" for count in (cache.blocks, cache.offered_blocks, cache.filling_blocks)),
                 "attached" if cache.attached else "gone",
             )
@@ -43,5 +36,18 @@ def show_status(status: Status) -> None:
     operations = table("operation", "submitted", "completed", "failed", "moved")
     for name, counted in status.operations.items():
         counts = (f"{count:,}" for count in (counted.submitted, counted.completed, counted.failed))
-        operations.add_row(name, *counts, size(counted.bytes))
+        operations.add_row(name, *counts, format_size(counted.bytes))
     console.print(operations)
+    tiers = table("store", "used", "of", "blocks", "hit rate", "evicted", "dropped", "damaged")
+    for name, tier in status.store.tiers.items():
+        tiers.add_row(
+            name,
+            format_size(tier.bytes),
+            format_size(tier.capacity),
+            f"{tier.blocks:,}",
+            f"{tier.hits / max(1, status.store.looked_up):.1%}",
+            *(f"{count:,}" for count in (tier.evicted, tier.dropped, tier.damaged)),
+        )
+    console.print(tiers)
+    if models := sorted({model for tier in status.store.tiers.values() for model in tier.models}):
+        console.print(f"stored models: {', '.join(map(repr, models))}")

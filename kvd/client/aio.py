@@ -6,10 +6,11 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, Self, TypeVar, Unpack
 
-from kvd.client.base import BaseCache, BaseClient, CacheOptions
+from kvd.client.base import BACKGROUND, BaseCache, BaseClient, CacheOptions
 from kvd.client.core import Core
 from kvd.memory.arena import Arena
 from kvd.protocol.layout import Layout
+from kvd.protocol.messages import TierName
 from kvd.protocol.ticket import TicketDict
 
 T = TypeVar("T")
@@ -31,8 +32,9 @@ async def _result(future: Future[T]) -> T:
     return future.result()
 
 
-async def _result_or_abort(core: Core, future: Future[T], end: Future[None]) -> T:
+async def _result_or_abort(core: Core, future: Future[T], end: Future[Any] | None = None) -> T:
     """When cancelled, abort the request and stay until its blocks are free."""
+    end = end or future
     try:
         return await _result(future)
     except asyncio.CancelledError:
@@ -62,7 +64,18 @@ class AsyncCache(BaseCache):
     ) -> None:
         """To abort it, cancel the task that awaits it."""
         future = self._core.pull(self._memory, ticket, block_ids, start, prompt, priority)
-        await _result_or_abort(self._core, future, future)
+        await _result_or_abort(self._core, future)
+
+    async def save(
+        self, keys: Sequence[bytes], block_ids: Sequence[int], *, priority: int = BACKGROUND
+    ) -> int:
+        return await _result_or_abort(self._core, self._core.save([self.handle], keys, block_ids, priority))
+
+    async def lookup(self, keys: Sequence[bytes]) -> int:
+        return await _result(self._core.lookup(self.handle, keys))
+
+    async def load(self, keys: Sequence[bytes], block_ids: Sequence[int], *, priority: int = 0) -> None:
+        await _result_or_abort(self._core, self._core.load(self.handle, keys, block_ids, priority))
 
     def abort(self, ticket: TicketDict) -> None:
         self._core.abort(ticket)
@@ -88,6 +101,19 @@ class AsyncClient(BaseClient):
 
     def abort(self, ticket: TicketDict) -> None:
         self._core.abort(ticket)
+
+    async def save(
+        self,
+        handles: Sequence[str],
+        keys: Sequence[bytes],
+        block_ids: Sequence[int],
+        *,
+        priority: int = BACKGROUND,
+    ) -> int:
+        return await _result_or_abort(self._core, self._core.save(handles, keys, block_ids, priority))
+
+    async def reset(self, *, tier: TierName | None = None, model: str | None = None) -> int:
+        return await _result(self._core.reset(tier, model))
 
     async def close(self, *, keep_offers: bool = False) -> None:
         await asyncio.to_thread(self._core.close, keep_offers)

@@ -1,9 +1,9 @@
 """The calls that never wait, and so are the same for `Client` and `AsyncClient`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NotRequired, TypedDict
 
-from kvd.client.core import Core, Memory, RuntimeDir
+from kvd.client.core import Core, Memory, Reservation, RuntimeDir
 from kvd.memory.arena import Arena
 from kvd.protocol.layout import Layout
 from kvd.protocol.ticket import TicketDict
@@ -11,12 +11,15 @@ from kvd.protocol.ticket import TicketDict
 if TYPE_CHECKING:
     import torch
 
+BACKGROUND = 2**31  # the priority of saves: nobody waits for one
+
 
 class CacheOptions(TypedDict):
     """The keyword arguments of `allocate`."""
 
     model: str  # caches exchange blocks only if this and `fingerprint` are equal
     fingerprint: NotRequired[Mapping[str, str]]
+    label: NotRequired[str]  # names the model in `kvd status` and `kvd reset`
     device: NotRequired[str]
     rank: NotRequired[int]  # in tensor parallelism
     ranks: NotRequired[int]
@@ -42,6 +45,10 @@ class BaseClient:
         """Tell the sender that no pull will come, so that it has its blocks back at once."""
         self._core.release(ticket)
 
+    def reserve(self, handle: str, keys: Sequence[bytes]) -> Reservation:
+        """As `Cache.reserve`, for the model of the cache with this handle."""
+        return self._core.reserve(handle, keys)
+
 
 class BaseCache:
     def __init__(self, core: Core, memory: Memory) -> None:
@@ -61,3 +68,7 @@ class BaseCache:
     def handle(self) -> str:
         """A secret that lets another client of this daemon offer the cache's blocks."""
         return self._memory.handle
+
+    def reserve(self, keys: Sequence[bytes]) -> Reservation:
+        """A lookup whose hits cannot be evicted before they are loaded."""
+        return self._core.reserve(self.handle, keys)

@@ -6,7 +6,7 @@ from typing import Any
 from kvd.protocol import limits
 from kvd.protocol.codec import encode
 from kvd.protocol.errors import CapacityError, InvalidRequestError, KvdError
-from kvd.protocol.messages import Free, MemoryRequest, Offer, Request
+from kvd.protocol.messages import Free, Lookup, MemoryRequest, Offer, Request, Reserve
 
 
 def new_future() -> Future[Any]:
@@ -23,7 +23,7 @@ def failed(error: KvdError) -> Future[Any]:
 
 
 class Call:
-    """One request. `answer` is its first result and `end` its last; they differ only for an offer."""
+    """One request. `answer` is its first result and `end` its last; most requests have only one."""
 
     def __init__(self, request: Request | MemoryRequest, *, fd: int | None = None) -> None:
         self.request = request
@@ -35,7 +35,7 @@ class Call:
         if len(self.data) > limits.MESSAGE_BYTES:
             raise CapacityError(f"the request is larger than {limits.MESSAGE_BYTES:,} bytes")
         self.end = new_future()
-        self.answer = new_future() if isinstance(request, Offer) else self.end
+        self.answer = new_future() if isinstance(request, Offer | Reserve) else self.end
         self.deadline: float | None = None  # while it waits for a daemon
         self.aborted = False
         self.borrows = False  # it reads the blocks of another client's cache
@@ -45,7 +45,7 @@ class Call:
         """Whether the caller may stop waiting for a silent daemon: no block can be touched for this call."""
         if isinstance(self.request, Offer):
             return not self.answer.done()  # nobody has its ticket
-        return isinstance(self.request, MemoryRequest | Free)
+        return isinstance(self.request, MemoryRequest | Free | Lookup | Reserve)
 
     def finish(self, error: KvdError | None, value: object = None) -> None:
         for future in (self.answer, self.end):

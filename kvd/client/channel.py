@@ -20,7 +20,7 @@ from kvd.client.calls import Call
 from kvd.client.connection import Connection
 from kvd.protocol import limits
 from kvd.protocol.errors import AbortedError, CapacityError, DaemonDeadError, InvalidRequestError, KvdError
-from kvd.protocol.messages import Free, MemoryRequest, Offer, Result
+from kvd.protocol.messages import Free, MemoryRequest, Result
 from kvd.protocol.paths import Sockets
 
 _RETRY_SECONDS = 0.05
@@ -129,7 +129,7 @@ class Channel:
             error = error or self._why_absent()
             calls = [call for call in self._calls.values() if chosen(call)]
             for call in calls:
-                if self._connection and isinstance(call.request, Offer) and call.deadline is None:
+                if self._connection and call.answer is not call.end and call.deadline is None:
                     self._connection.send_abort(call)
                 self._forget(call)
         for call in calls:
@@ -225,7 +225,7 @@ class Channel:
     def _complete(self, result: Result, fd: int | None = None) -> None:
         with self.lock:
             call = self._calls.get(result.id)
-            if call and not result.ticket:
+            if call and result.last:
                 self._forget(call)
             if result.id in self._reattaching and self._connection:
                 self._reattaching.remove(result.id)
@@ -235,7 +235,9 @@ class Channel:
         if not call:
             if fd is not None:
                 os.close(fd)
-        elif result.ticket:
-            call.answer.set_result(result.ticket)
+        elif not result.last:
+            call.answer.set_result(result.value)
         else:
-            call.finish(result.failure.error() if result.failure else None, fd)
+            call.finish(
+                result.failure.error() if result.failure else None, result.value if fd is None else fd
+            )

@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
+from kvd.client.arguments import checked_digest, checked_keys, checked_priority
 from kvd.client.calls import Call, failed, new_future
 from kvd.client.channel import Channel
 from kvd.memory.arena import Arena
@@ -17,7 +18,22 @@ from kvd.memory.devices import arena_type
 from kvd.protocol import limits
 from kvd.protocol.errors import DaemonDeadError, InvalidRequestError, KvdError, TicketError
 from kvd.protocol.layout import Layout, require_int
-from kvd.protocol.messages import Adopt, Create, Free, Hold, Offer, Pull, Release, Request
+from kvd.protocol.messages import (
+    Adopt,
+    Create,
+    Free,
+    Hold,
+    Load,
+    Lookup,
+    Offer,
+    Pull,
+    Release,
+    Request,
+    Reserve,
+    Reset,
+    Save,
+    TierName,
+)
 from kvd.protocol.paths import Sockets
 from kvd.protocol.spec import CacheSpec
 from kvd.protocol.ticket import Ticket, TicketDict
@@ -44,6 +60,28 @@ class Memory:
         elements = self.arena.tensor()[layout.offset : layout.nbytes].view(getattr(torch, layout.dtype))
         strides = [stride // item for stride in layout.byte_strides]
         return list(elements.as_strided((*layout.shape, layout.row_bytes // item), (*strides, 1)))
+
+
+class Reservation:
+    """Hits that the store keeps until they are released, or a lease has passed."""
+
+    def __init__(self, channel: Channel, call: Call) -> None:
+        self._channel = channel
+        self._end = call.end
+        self.found: Future[int] = call.answer  # how many leading keys are held
+
+    @property
+    def ended(self) -> bool:
+        return self._end.done()
+
+    def release(self) -> None:
+        self._channel.abort(self._end)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
 
 
 class Core:
@@ -75,12 +113,13 @@ class Core:
         ranks: int = 1,
         total_heads: int | None = None,
         arena: Arena | None = None,
+        label: str = "",
     ) -> Memory:
         self.channel.require_other_thread()
         fields = dict(fingerprint or {})
-        if not all(isinstance(text, str) for text in (model, *fields, *fields.values())):
+        if not all(isinstance(text, str) for text in (model, label, *fields, *fields.values())):
             raise InvalidRequestError("model must be a string, and fingerprint a mapping of strings")
-        spec = CacheSpec(layout, model, fields, rank, ranks, total_heads or layout.heads * ranks)
+        spec = CacheSpec(layout, model, fields, rank, ranks, total_heads or layout.heads * ranks, label)
         memory = Memory(spec, arena or self.make_arena(layout.nbytes, device))
         layout.require_room(memory.arena.nbytes)
         with self.channel.lock:  # so that it is adopted once, even if a daemon attaches just now
@@ -103,11 +142,12 @@ class Core:
     ) -> tuple[Future[TicketDict], Future[None]]:
         """The ticket, and the end of the offer."""
         self.channel.require_other_thread()
-        call = Call(Offer(next(self.channel.ids), list(handles), pack_blocks(block_ids), _digest(prompt)))
-        call.borrows = not self._memories.keys() >= set(handles)
+        call = Call(
+            Offer(next(self.channel.ids), list(handles), pack_blocks(block_ids), checked_digest(prompt))
+        )
         ticket = new_future()  # not `call.answer`, which wakes its waiters before `finished` knows of it
         call.answer.add_done_callback(partial(self._offered, ticket, call.end))
-        self.channel.submit(call)
+        self._send(call)
         return ticket, call.end
 
     def finished(self, ticket: TicketDict) -> Future[None]:
@@ -135,9 +175,16 @@ class Core:
     ) -> Future[None]:
         def request(id: int) -> Pull:
             require_int("start", start, least=0)
-            require_int("priority", priority, least=-(2**63))
             blocks = pack_blocks(block_ids)
-            return Pull(id, memory.handle, Ticket.parse(ticket), blocks, start, _digest(prompt), priority)
+            return Pull(
+                id,
+                memory.handle,
+                Ticket.parse(ticket),
+                blocks,
+                start,
+                checked_digest(prompt),
+                checked_priority(priority),
+            )
 
         return self._submit(request)
 
@@ -154,7 +201,37 @@ class Core:
             self.channel.abort(hold)
         self._submit(lambda id: Release(id, parsed))
 
-    def abort(self, transfer: Future[None] | TicketDict) -> None:
+    def save(
+        self, handles: Sequence[str], keys: Sequence[bytes], block_ids: Sequence[int], priority: int
+    ) -> Future[int]:
+        return self._submit(
+            lambda id: Save(
+                id, list(handles), checked_keys(keys), pack_blocks(block_ids), checked_priority(priority)
+            )
+        )
+
+    def lookup(self, handle: str, keys: Sequence[bytes]) -> Future[int]:
+        self.channel.require_other_thread()
+        return self._submit(lambda id: Lookup(id, handle, checked_keys(keys)))
+
+    def reserve(self, handle: str, keys: Sequence[bytes]) -> Reservation:
+        return Reservation(
+            self.channel, self._send(Call(Reserve(next(self.channel.ids), handle, checked_keys(keys))))
+        )
+
+    def load(
+        self, handle: str, keys: Sequence[bytes], block_ids: Sequence[int], priority: int
+    ) -> Future[None]:
+        return self._submit(
+            lambda id: Load(
+                id, handle, checked_keys(keys), pack_blocks(block_ids), checked_priority(priority)
+            )
+        )
+
+    def reset(self, tier: TierName | None, model: str | None) -> Future[int]:
+        return self._submit(lambda id: Reset(id, tier, model))
+
+    def abort(self, transfer: Future[Any] | TicketDict) -> None:
         self.channel.abort(transfer if isinstance(transfer, Future) else self.finished(transfer))
 
     def free(self, memory: Memory) -> None:
@@ -179,9 +256,13 @@ class Core:
 
     def _submit(self, request: Callable[[int], Request]) -> Future[Any]:
         try:
-            return self.channel.submit(Call(request(next(self.channel.ids)))).end
+            return self._send(Call(request(next(self.channel.ids)))).end
         except KvdError as error:
             return failed(error)
+
+    def _send(self, call: Call) -> Call:
+        call.borrows = not self._memories.keys() >= set(getattr(call.request, "handles", ()))
+        return self.channel.submit(call)
 
     def _adoptions(self) -> list[Call]:
         return [self._adoption(memory) for memory in self._memories.values()]
@@ -209,9 +290,3 @@ class Core:
     def _drop_hold(self, ticket: Ticket) -> None:
         with self.channel.lock:
             del self._holds[ticket]
-
-
-def _digest(prompt: bytes) -> bytes:
-    if not isinstance(prompt, bytes) or len(prompt) > limits.PROMPT_DIGEST_BYTES:
-        raise InvalidRequestError(f"prompt must be a digest of at most {limits.PROMPT_DIGEST_BYTES} bytes")
-    return prompt

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
-from kvd.client.base import BaseCache, BaseClient, CacheOptions
+from kvd.client.base import BACKGROUND, BaseCache, BaseClient, CacheOptions
 from kvd.client.core import RuntimeDir
 from kvd.memory.arena import Arena
 from kvd.protocol.layout import Layout
+from kvd.protocol.messages import TierName
 from kvd.protocol.ticket import TicketDict
 
 
@@ -35,12 +36,26 @@ class Cache(BaseCache):
         """Fill these blocks with the ticket's, less its first `start`. Lower priorities go first."""
         return self._core.pull(self._memory, ticket, block_ids, start, prompt, priority)
 
-    def abort(self, transfer: Future[None] | TicketDict) -> None:
-        """Give up a pull, or withdraw an offer. The blocks are free once its future is done."""
+    def save(
+        self, keys: Sequence[bytes], block_ids: Sequence[int], *, priority: int = BACKGROUND
+    ) -> Future[int]:
+        """Store blocks, one key each, in prefix order. The result is how many leading keys are now held."""
+        return self._core.save([self.handle], keys, block_ids, priority)
+
+    def lookup(self, keys: Sequence[bytes]) -> int:
+        """How many leading keys the store holds, in any tier."""
+        return self._core.lookup(self.handle, keys).result()
+
+    def load(self, keys: Sequence[bytes], block_ids: Sequence[int], *, priority: int = 0) -> Future[None]:
+        """Fill the blocks from the store. Fails unless it holds every key."""
+        return self._core.load(self.handle, keys, block_ids, priority)
+
+    def abort(self, transfer: Future[Any] | TicketDict) -> None:
+        """Give up a transfer, or withdraw an offer. The blocks are free once its future is done."""
         self._core.abort(transfer)
 
     def close(self) -> None:
-        """Abort the cache's pulls and stop sharing it. Its offers stand."""
+        """Abort the cache's pulls and loads, and stop sharing it. Its offers and saves go on."""
         self._core.free(self._memory)
 
 
@@ -64,7 +79,22 @@ class Client(BaseClient):
     def finished(self, ticket: TicketDict) -> Future[None]:
         return self._core.finished(ticket)
 
-    def abort(self, transfer: Future[None] | TicketDict) -> None:
+    def save(
+        self,
+        handles: Sequence[str],
+        keys: Sequence[bytes],
+        block_ids: Sequence[int],
+        *,
+        priority: int = BACKGROUND,
+    ) -> Future[int]:
+        """As `Cache.save`, for caches that each hold some of the model's heads."""
+        return self._core.save(handles, keys, block_ids, priority)
+
+    def reset(self, *, tier: TierName | None = None, model: str | None = None) -> Future[int]:
+        """Empty the store, or one tier or model of it. The result is the number of blocks dropped."""
+        return self._core.reset(tier, model)
+
+    def abort(self, transfer: Future[Any] | TicketDict) -> None:
         self._core.abort(transfer)
 
     def close(self, *, keep_offers: bool = False) -> None:

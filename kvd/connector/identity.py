@@ -25,6 +25,29 @@ def prompt_digest(request: Request) -> bytes:
     return hashlib.sha256(msgspec.msgpack.encode((tokens.data, extras))).digest()
 
 
+def block_keys(request: Request, block_size: int, seed: bytes, known: list[bytes], stop: int) -> list[bytes]:
+    """The store's keys for the blocks after `known`, up to `stop`. They are on disk, so must never change.
+
+    vLLM's own block hashes depend on PYTHONHASHSEED, the hash setting and the version of pickle.
+    """
+    tokens = np.asarray(request.all_token_ids[len(known) * block_size : stop * block_size], "<i8")
+    keys, parent, image = [], known[-1] if known else seed, 0
+    for block, own in enumerate(tokens.reshape(-1, block_size), len(known)):
+        start = block * block_size
+        extras, image = generate_block_hash_extra_keys(request, start, start + block_size, image)
+        parent = hashlib.sha256(msgspec.msgpack.encode((parent, own.data, extras))).digest()
+        keys.append(parent)
+    return keys
+
+
+def files_digest(files: list[Path]) -> str:
+    digest = xxhash.xxh3_128()
+    for file in files:
+        with file.open("rb") as stream:
+            digest.update(hashlib.file_digest(stream, xxhash.xxh3_128).digest())
+    return digest.hexdigest()
+
+
 def weights_identity(model: ModelConfig) -> str:
     """A hub's commit, or the contents of local files: a path says nothing, as files are replaced under it."""
     path = Path(model.model)
@@ -36,11 +59,7 @@ def weights_identity(model: ModelConfig) -> str:
             f"kvd cannot tell which weights {model.model_weights or model.model} holds; name them with "
             '"kv_connector_extra_config": {"weights_id": "NAME-AND-VERSION"}'
         )
-    digest = xxhash.xxh3_128()
-    for file in files:
-        with file.open("rb") as stream:
-            digest.update(hashlib.file_digest(stream, xxhash.xxh3_128).digest())
-    return f"files {digest.hexdigest()}"
+    return f"files {files_digest(files)}"
 
 
 def fingerprint(config: VllmConfig, layer_names: list[str]) -> dict[str, str]:

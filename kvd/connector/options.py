@@ -13,6 +13,7 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """kv_connector_extra_config"""
 
     runtime_dir: str | None = None
+    store: bool = True
     weights_id: str | None = None  # stands for the weights in the fingerprint, in place of their hash
 
 
@@ -20,7 +21,7 @@ def read_options(config: VllmConfig) -> Options:
     try:
         return msgspec.convert(config.kv_transfer_config.kv_connector_extra_config, Options)
     except msgspec.ValidationError as error:
-        keys = " and ".join(Options.__struct_fields__)
+        keys = ", ".join(Options.__struct_fields__)
         raise ConfigError(f"kv_connector_extra_config: {error}; KvdConnector takes {keys}") from None
 
 
@@ -41,3 +42,12 @@ def require_supported(config: VllmConfig, cache_config: KVCacheConfig) -> None:
     }
     if found := [what for what, present in unsupported.items() if present]:
         raise ConfigError(f"KvdConnector does not support {', nor '.join(found)}")
+
+
+def prefixes_can_be_reused(config: VllmConfig, cache_config: KVCacheConfig) -> bool:
+    """Not where a token's KV depends on the tokens after it."""
+    (group,) = cache_config.kv_cache_groups
+    return bool(config.model_config.is_prefix_caching_supported) and not (
+        getattr(getattr(group, "kv_cache_spec", None), "non_causal", False)  # as vLLM 0.32 marks it
+        or "PrefixLM" in str(config.scheduler_config.scheduler_cls)  # and 0.36
+    )

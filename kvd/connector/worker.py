@@ -11,7 +11,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from kvd.client.sync import Cache, Client
 from kvd.connector.allocation import ArenaAllocator, layout_of
-from kvd.connector.batch import Batch
+from kvd.connector.batch import Batch, RankHandle, StoreLoad
 from kvd.connector.identity import fingerprint, weights_identity
 from kvd.connector.options import Options
 from kvd.protocol.errors import ConfigError
@@ -45,6 +45,7 @@ class WorkerSide:
             layout,
             arena=arena,
             model=self._weights,
+            label=model.model,
             fingerprint=fingerprint(self._config, names),
             rank=get_tensor_model_parallel_rank(),
             ranks=self._config.parallel_config.tensor_parallel_size,
@@ -53,12 +54,19 @@ class WorkerSide:
         if not self._client.attached:
             log.warning("kvd is not running: requests are computed here until it is")
 
+    def handle(self) -> RankHandle:
+        return RankHandle(self.cache.handle, self._weights)
+
     def start(self, batch: Batch) -> None:
         self._returned.update(batch.returned)
         for load in batch.loads:
-            self._loads[load.request_id] = self.cache.pull(
-                load.ticket, load.block_ids, start=load.start, prompt=load.prompt, priority=load.priority
-            )
+            if isinstance(load, StoreLoad):
+                future = self.cache.load(load.keys, load.block_ids, priority=load.priority)
+            else:
+                future = self.cache.pull(
+                    load.ticket, load.block_ids, start=load.start, prompt=load.prompt, priority=load.priority
+                )
+            self._loads[load.request_id] = future
 
     def results(self, finished_requests: set[str]) -> KVConnectorTransferResults:
         """An aborted load is reported too, once nothing writes to its blocks: vLLM frees them then."""

@@ -16,6 +16,7 @@ _THREADS = max(2, min(len(os.sched_getaffinity(0)), 8))
 Seconds = Annotated[float, Meta(ge=0.1, le=86_400, description="seconds, from 0.1 to 86400, without quotes")]
 Count = Annotated[int, Meta(ge=1, le=64, description="a whole number from 1 to 64")]
 FilePath = Annotated[str, Meta(min_length=1, pattern=r"^[^\x00]*$", description="a path in quotes")]
+Size = Annotated[str | int, Meta(description='a size in quotes, such as "8GiB"')]
 
 
 class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -37,10 +38,17 @@ class HandoffConfig(Table, frozen=True):
     movers: Count = _THREADS
 
 
+class StoreConfig(Table, frozen=True):
+    memory: Size | None = None
+    disk: Size | None = None
+    disk_dir: FilePath | None = None
+
+
 class Config(Table, frozen=True):
     runtime_dir: FilePath | None = None
     peer: PeerConfig | None = None
     handoff: HandoffConfig = HandoffConfig()
+    store: StoreConfig = StoreConfig()
 
 
 _SCHEMA = msgspec.inspect.type_info(Config)
@@ -68,6 +76,7 @@ def load_config(path: Path) -> Config:
     return replace(
         config,
         runtime_dir=config.runtime_dir and beside(config.runtime_dir),
+        store=replace(config.store, disk_dir=config.store.disk_dir and beside(config.store.disk_dir)),
         peer=config.peer and replace(config.peer, key_file=beside(config.peer.key_file)),
     )
 

@@ -20,6 +20,7 @@ from kvd.daemon.config import Config
 from kvd.daemon.peering import peer_settings
 from kvd.daemon.requests import Requests
 from kvd.daemon.sessions import Sessions
+from kvd.daemon.storage import open_store
 from kvd.daemon.supervisor import Supervisor
 from kvd.handoff.receiver import Receiver
 from kvd.handoff.sender import Sender
@@ -38,6 +39,8 @@ from kvd.protocol.status import PeerStatus, Status
 from kvd.protocol.ticket import Shard
 
 log = structlog.get_logger()
+_HEAD_START_SECONDS = 0.25  # for the store's recovery. A large one goes on while requests are served.
+_FLUSH_SECONDS = 20  # at a stop, for saves that have not reached the disk
 _STOPPED = "kvd was stopped"
 
 
@@ -51,7 +54,8 @@ def serve(config: Config) -> None:
     async def run() -> str:
         async with AsyncExitStack() as parts:
             parts.enter_context(runtime.own_directory(sockets))
-            return await Daemon(config, sockets, peering, parts).run()
+            daemon = Daemon(config, sockets, peering, parts)
+            return await daemon.run()
 
     if (why := uvloop.run(run())) != _STOPPED:
         raise DaemonDeadError(why)
@@ -76,7 +80,10 @@ class Daemon:
         parts.callback(movers.close)
         self._caches = Caches()
         self._sender = Sender(self._boot, self._address, config.handoff.lease, movers)
-        self._requests = Requests(self._caches, self._sender, Receiver(self._source_of, config.handoff.lease))
+        self._store = open_store(config.store, movers)
+        parts.push_async_callback(self._store.close, _FLUSH_SECONDS)
+        receiver = Receiver(self._source_of, config.handoff.lease)
+        self._requests = Requests(self._caches, self._sender, receiver, self._store, config.handoff.lease)
         self._supervisor = Supervisor(on_fatal=self._end)
         self._supervisor.start("leases", self._sender.end_leases)
         parts.push_async_callback(self._supervisor.stop)
@@ -87,20 +94,31 @@ class Daemon:
             self._peers = listener, Dialler(context, peering)
             self._supervisor.start("peer links", listener.answer_links)
             self._supervisor.start("peer lanes", listener.accept_lanes)
-        self._sessions = self._open_doors(context, parts)
+        self._open = partial(self._open_doors, context, parts)
 
     async def run(self) -> str:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._end, _STOPPED)
+        recovery = asyncio.create_task(self._recover())
+        await asyncio.wait([recovery], timeout=_HEAD_START_SECONDS)
+        self._sessions = self._open()
         gc.freeze()  # full collections would otherwise walk every imported module, between two requests
         log.info("serving", runtime_dir=str(self._sockets.directory), peer=self._address, boot=self._boot)
         why = await self._ending
         log.info("stopping", cause=why)
+        recovery.cancel()
         await self._supervisor.stop(but="health")  # which tells why, to the last
         for end in self._peers or ():
             end.close()  # first, so that no stalled peer delays the rest
         await self._sessions.close(why)
         return why
+
+    async def _recover(self) -> None:
+        try:
+            await self._store.recover()
+        except Exception as error:
+            log.exception("cannot recover the store")
+            self._end(f"kvd cannot recover its store: {error}")
 
     def _open_doors(self, context: zmq.SyncContext, parts: AsyncExitStack) -> Sessions:
         sockets, bind, start = self._sockets, partial(runtime.bind_router, context), self._supervisor.start
@@ -158,5 +176,6 @@ class Daemon:
             claims=len(self._sender.claims),
             requests=sum(session.requests for session in sessions),
             operations=self._requests.counters,
+            store=self._store.status(),
             peer=peer,
         )

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Coroutine
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import structlog
 
@@ -11,23 +11,50 @@ from kvd.daemon.session import Session
 from kvd.handoff.receiver import Receiver
 from kvd.handoff.sender import Sender
 from kvd.memory.blocks import unpack_blocks
-from kvd.memory.caches import Caches
+from kvd.memory.caches import Caches, ServedCache
 from kvd.protocol import limits
 from kvd.protocol.errors import AbortedError, CapacityError, Failure, InvalidRequestError, KvdError
-from kvd.protocol.messages import Abort, Free, Hold, Offer, Pull, Release, Request, Result
+from kvd.protocol.messages import (
+    Abort,
+    Free,
+    Hold,
+    Load,
+    Lookup,
+    Offer,
+    Pull,
+    Release,
+    Request,
+    Reserve,
+    Reset,
+    Result,
+    Save,
+)
 from kvd.protocol.status import Counters
 from kvd.protocol.ticket import Ticket
+from kvd.store.store import Store
 
 log = structlog.get_logger()
 
 
+class _Done(NamedTuple):
+    value: int | None = None
+    nbytes: int = 0
+
+
+_NOTHING = _Done()
+
+
 class Requests:
-    def __init__(self, caches: Caches, sender: Sender, receiver: Receiver) -> None:
+    def __init__(
+        self, caches: Caches, sender: Sender, receiver: Receiver, store: Store, lease: float
+    ) -> None:
+        self._store = store
+        self._lease = lease
         self._caches = caches
         self._sender = sender
         self._receiver = receiver
         self._releasing: set[asyncio.Task[None]] = set()
-        self.counters = {Offer.__name__.lower(): Counters(), Pull.__name__.lower(): Counters()}
+        self.counters = {name: Counters() for name in ("offer", "pull", "save", "load")}
 
     def handle(self, session: Session, request: Request) -> None:
         if isinstance(request, Abort):
@@ -42,8 +69,9 @@ class Requests:
 
     async def forget(self, session: Session, *, keep_offers: bool) -> None:
         """Returns when none of the client's requests can write to its caches, nor (unless kept) read them."""
-        for task in session.tasks.values():
-            task.cancel()
+        for id, task in session.tasks.items():
+            if not (keep_offers and id in session.saves):  # like an offer, a save outlives its client
+                task.cancel()
         if not keep_offers:
             for secret in list(session.offers.values()):
                 self._sender.withdraw(secret)
@@ -61,47 +89,82 @@ class Requests:
             case Offer():
                 self._offer(session, request)
             case Pull():
-                self._require_own(session, request.handle)
-                cache, blocks = self._caches[request.handle], unpack_blocks(request.blocks)
-                pull = self._receiver.pull(
-                    cache, request.ticket, blocks, request.start, request.prompt, request.priority
+                self._spawn(session, request, self._pull(self._own(session, request.handle), request))
+            case Save():
+                caches = [self._caches[handle] for handle in request.handles]
+                self._spawn(session, request, self._save(caches, request))
+                session.saves.add(request.id)
+            case Load():
+                self._spawn(session, request, self._load(self._own(session, request.handle), request))
+            case Lookup():
+                answer = partial(_answer, session, request.id, last=True)
+                self._store.lookup(self._caches[request.handle].spec, request.keys, answer)
+            case Reserve():
+                spec, answer = (
+                    self._caches[request.handle].spec,
+                    partial(_answer, session, request.id, last=False),
                 )
-                self._spawn(session, request, pull)
+                self._spawn(session, request, self._store.reserve(spec, request.keys, answer, self._lease))
+            case Reset():
+                self._spawn(session, request, self._reset(request))
             case Hold():
                 self._spawn(session, request, self._receiver.hold(request.ticket))
             case Release():
                 self._spawn(session, request, self._receiver.release(request.ticket))
             case Free():
-                self._require_own(session, request.handle)
+                self._own(session, request.handle)
                 session.handles.remove(request.handle)
                 self._caches.detach(request.handle)
                 self._end(session, request, None)
 
-    def _require_own(self, session: Session, handle: str) -> None:
+    def _own(self, session: Session, handle: str) -> ServedCache:
         # Only the owner learns when the writing has stopped, so only it may ask for any.
         if handle not in session.handles:
             raise InvalidRequestError("the cache is closed, or is not this client's")
+        return self._caches[handle]
+
+    async def _pull(self, cache: ServedCache, request: Pull) -> _Done:
+        blocks = unpack_blocks(request.blocks)
+        pull = self._receiver.pull(
+            cache, request.ticket, blocks, request.start, request.prompt, request.priority
+        )
+        return _Done(nbytes=await pull)
+
+    async def _save(self, caches: list[ServedCache], request: Save) -> _Done:
+        saved = await self._store.save(caches, request.keys, unpack_blocks(request.blocks), request.priority)
+        return _Done(saved.held, saved.nbytes)
+
+    async def _load(self, cache: ServedCache, request: Load) -> _Done:
+        blocks = unpack_blocks(request.blocks)
+        return _Done(nbytes=await self._store.load(cache, request.keys, blocks, request.priority))
+
+    async def _reset(self, request: Reset) -> _Done:
+        blocks = await self._store.reset(request.tier, request.model)
+        log.info("store reset", tier=request.tier, model=request.model, blocks=blocks)
+        return _Done(blocks)
 
     def _offer(self, session: Session, request: Offer) -> None:
         caches, blocks = [self._caches[handle] for handle in request.handles], unpack_blocks(request.blocks)
 
         def ended(error: KvdError | None) -> None:
             del session.offers[request.id]
-            self._end(session, request, error, len(blocks) * sum(c.spec.layout.block_bytes for c in caches))
+            nbytes = len(blocks) * sum(cache.spec.layout.block_bytes for cache in caches)
+            self._end(session, request, error, _NOTHING if error else _Done(nbytes=nbytes))
 
         ticket = self._sender.offer(caches, blocks, request.prompt, ended)
         session.offers[request.id] = ticket.shards[0].secret
-        session.report(Result(request.id, ticket=ticket))
+        session.report(Result(request.id, value=ticket, last=False))
 
-    def _spawn(self, session: Session, request: Request, work: Coroutine[Any, Any, int | None]) -> None:
+    def _spawn(self, session: Session, request: Request, work: Coroutine[Any, Any, _Done | None]) -> None:
         task = session.tasks[request.id] = asyncio.create_task(work)
         task.add_done_callback(partial(self._task_ended, session, request))
 
-    def _task_ended(self, session: Session, request: Request, task: asyncio.Task[int | None]) -> None:
+    def _task_ended(self, session: Session, request: Request, task: asyncio.Task[_Done | None]) -> None:
         del session.tasks[request.id]
+        session.saves.discard(request.id)
         if not task.cancelled():
             error = task.exception()
-            self._end(session, request, error, 0 if error else task.result() or 0)
+            self._end(session, request, error, _NOTHING if error else task.result() or _NOTHING)
             return
         if isinstance(request, Pull) and session.listening:
             self._release(request.ticket)  # it may have been aborted before it had a claim to end
@@ -122,12 +185,19 @@ class Requests:
     def _counters_of(self, request: Request) -> Counters | None:
         return self.counters.get(type(request).__name__.lower())
 
-    def _end(self, session: Session, request: Request, error: BaseException | None, nbytes: int = 0) -> None:
-        session.report(Result(request.id, Failure.of(error) if error else None))
+    def _end(
+        self, session: Session, request: Request, error: BaseException | None, done: _Done = _NOTHING
+    ) -> None:
+        session.report(Result(request.id, Failure.of(error) if error else None, done.value))
         if counters := self._counters_of(request):
             counters.failed += bool(error)
             counters.completed += not error
-            counters.bytes += 0 if error else nbytes
+            counters.bytes += done.nbytes
         if error and not isinstance(error, AbortedError):
             crash = None if isinstance(error, KvdError) else error
             log.warning("request failed", kind=type(request).__name__, cause=str(error), exc_info=crash)
+
+
+def _answer(session: Session, id: int, count: int, *, last: bool) -> None:
+    session.report(Result(id, value=count, last=last))
+    session.flush()

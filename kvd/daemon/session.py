@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import socket
 from collections.abc import Callable
+from typing import Any
 
 import zmq
 
@@ -20,7 +21,8 @@ class Session:
         self.connection = connection
         self.handles: set[str] = set()
         self.offers: dict[int, str] = {}  # secrets by request id
-        self.tasks: dict[int, asyncio.Task[int | None]] = {}
+        self.tasks: dict[int, asyncio.Task[Any]] = {}
+        self.saves: set[int] = set()  # the ids of those tasks that only read
         self.listening = True
         self._dismiss = dismiss
         self._output = output
@@ -33,8 +35,12 @@ class Session:
     def report(self, result: Result) -> None:
         """Results of one turn of the loop leave as one batch."""
         if not self._results:
-            asyncio.get_running_loop().call_soon(self.flush)
+            asyncio.get_running_loop().call_soon(self.flush_any)
         self._results.append(result)
+
+    def flush_any(self) -> None:
+        if self._results:
+            self.flush()
 
     def flush(self) -> None:
         results, self._results = self._results, []

@@ -37,7 +37,7 @@ class ServedCache:
 
     @contextmanager
     def reading(self, blocks: Blocks) -> Iterator[None]:
-        self._require_unwritten(blocks)
+        self._require_usable(blocks)
         self._readers[blocks] += 1
         self._pins += 1
         try:
@@ -48,10 +48,10 @@ class ServedCache:
 
     @contextmanager
     def writing(self, blocks: Blocks) -> Iterator[None]:
-        self._require_unwritten(blocks)
+        self._require_usable(blocks)
         ordered = np.sort(blocks)
         _refuse(ordered[1:][ordered[1:] == ordered[:-1]], "is named twice")
-        _refuse(blocks[self._readers[blocks] > 0], "is still being offered")
+        _refuse(blocks[self._readers[blocks] > 0], "is still being offered or saved")
         self._written[blocks] = True
         self._pins += 1
         try:
@@ -69,7 +69,7 @@ class ServedCache:
     def status(self) -> CacheStatus:
         return CacheStatus(
             generation=self.generation,
-            model=self.spec.model,
+            model=self.spec.label or self.spec.model,
             device=self.arena.device,
             rank=self.spec.rank,
             ranks=self.spec.ranks,
@@ -80,7 +80,9 @@ class ServedCache:
             attached=self._attached,
         )
 
-    def _require_unwritten(self, blocks: Blocks) -> None:
+    def _require_usable(self, blocks: Blocks) -> None:
+        if not self._attached:
+            raise InvalidRequestError("the cache is closed")
         count = self.spec.layout.blocks
         _refuse(blocks[blocks >= count], f"is out of range: the cache has {count} blocks")
         _refuse(blocks[self._written[blocks]], "is still being filled by another request")

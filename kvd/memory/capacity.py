@@ -17,8 +17,12 @@ _V1 = (
 )
 
 
+def total_memory() -> int:
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _cgroups(Path("/")))])
+
+
 def available_memory(root: Path = Path("/")) -> int:
-    return min([psutil.virtual_memory().available, *_room_in_cgroups(root)])
+    return min([psutil.virtual_memory().available, *(max(0, limit - used) for limit, used in _cgroups(root))])
 
 
 def require_memory(nbytes: int) -> None:
@@ -28,7 +32,8 @@ def require_memory(nbytes: int) -> None:
         )
 
 
-def _room_in_cgroups(root: Path) -> Iterator[int]:
+def _cgroups(root: Path) -> Iterator[tuple[int, int]]:
+    """The limit and the usage of each cgroup that limits this process."""
     for line in (root / "proc/self/cgroup").read_text().splitlines():
         _, controllers, group = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
@@ -40,4 +45,4 @@ def _room_in_cgroups(root: Path) -> Iterator[int]:
             if (directory / limit).exists() and (most := (directory / limit).read_text().strip()) != "max":
                 stat = dict(row.split() for row in (directory / "memory.stat").read_text().splitlines())
                 used = int((directory / usage).read_text()) - sum(int(stat[name]) for name in cache)
-                yield max(0, int(most) - used)
+                yield int(most), used

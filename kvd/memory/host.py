@@ -3,6 +3,7 @@
 import fcntl
 import mmap
 import os
+import sys
 import weakref
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self
@@ -17,7 +18,7 @@ from kvd.protocol.errors import CapacityError, InvalidRequestError
 if TYPE_CHECKING:
     import torch
 
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 _FAULT_STEP = 64 << 20  # while the kernel faults pages in, the process's other threads cannot mmap
 _SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
@@ -26,12 +27,13 @@ _NOTHING = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | libc.MAP_NORESERVE
 
 class HostArena(Arena):
     device = "cpu"
+    _name = "kvd-arena"
+    _sparse = False
 
     @classmethod
     def create(cls, nbytes: int) -> Self:
-        require_memory(nbytes)
-        fd = os.memfd_create("kvd-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        os.ftruncate(fd, nbytes)
+        fd = os.memfd_create(cls._name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        os.ftruncate(fd, min(nbytes, sys.maxsize))
         fcntl.fcntl(fd, fcntl.F_ADD_SEALS, _SEALS)
         return cls(fd)
 
@@ -55,30 +57,33 @@ class HostArena(Arena):
     def _map(self) -> None:
         stat = os.fstat(self.fd)
         self.nbytes = stat.st_size
-        if (absent := self.nbytes - stat.st_blocks * 512) > 0:
+        absent = self.nbytes - stat.st_blocks * 512
+        if absent > 0 and not self._sparse:
             require_memory(absent)
         try:
             # Huge pages need an aligned address, so reserve one page more than the arena takes.
-            reserved = self.nbytes + _HUGE_PAGE
+            reserved = self.nbytes + HUGE_PAGE
             start = libc.mmap(None, reserved, libc.PROT_NONE, _NOTHING, -1, 0)
             weakref.finalize(self, libc.munmap, start, reserved).atexit = False
-            self.address = start + -start % _HUGE_PAGE
+            self.address = start + -start % HUGE_PAGE
             self._remap(_READ_WRITE, mmap.MAP_SHARED, self.fd)
-            for offset in range(0, self.nbytes, _FAULT_STEP):
-                self._fault_in(self.address + offset, min(_FAULT_STEP, self.nbytes - offset), absent > 0)
+            if not self._sparse:
+                self.fault_in(0, self.nbytes, fresh=absent > 0)
         except OSError as error:
             raise CapacityError(f"cannot map an arena of {self.nbytes:,} bytes: {error}") from None
 
-    @staticmethod
-    def _fault_in(address: int, nbytes: int, fresh: bool) -> None:
-        if fresh:
-            # Collapsing works even where transparent huge pages are off for shared memory, but it
-            # skips ranges with no page yet. Small pages are only slower, so a refusal is no error.
-            for page in range(address, address + nbytes, _HUGE_PAGE):
-                libc.madvise(page, 1, libc.MADV_POPULATE_WRITE)
-            with suppress(OSError):
-                libc.madvise(address, nbytes, libc.MADV_COLLAPSE)
-        libc.madvise(address, nbytes, libc.MADV_POPULATE_WRITE)
+    def fault_in(self, start: int, stop: int, *, fresh: bool) -> None:
+        """`start` is a multiple of HUGE_PAGE."""
+        for offset in range(start, stop, _FAULT_STEP):
+            address, nbytes = self.address + offset, min(_FAULT_STEP, stop - offset)
+            if fresh:
+                # Collapsing works even where transparent huge pages are off for shared memory, but it
+                # skips ranges with no page yet. Small pages are only slower, so a refusal is no error.
+                for page in range(address, address + nbytes, HUGE_PAGE):
+                    libc.madvise(page, 1, libc.MADV_POPULATE_WRITE)
+                with suppress(OSError):
+                    libc.madvise(address, nbytes, libc.MADV_COLLAPSE)
+            libc.madvise(address, nbytes, libc.MADV_POPULATE_WRITE)
 
     def _remap(self, protection: int, flags: int, fd: int) -> None:
         libc.mmap(self.address, self.nbytes, protection, flags | libc.MAP_FIXED, fd, 0)
@@ -101,3 +106,10 @@ class HostArena(Arena):
         # The addresses stay reserved while this object lives, so a stray access cannot hit another arena.
         self._remap(libc.PROT_NONE, _NOTHING, -1)
         self._close_fd()
+
+
+class SparseArena(HostArena):
+    """The store's memory: it takes room only where it is written or faulted in."""
+
+    _name = "kvd-store"
+    _sparse = True

@@ -39,6 +39,7 @@ class MessageHeader(ctypes.Structure):
 mmap = _bind("mmap", c_ssize_t, c_void_p, c_size_t, c_int, c_int, c_int, c_long)
 munmap = _bind("munmap", c_int, c_void_p, c_size_t)
 madvise = _bind("madvise", c_int, c_void_p, c_size_t, c_int)
+_fallocate = _bind("fallocate", c_int, c_int, c_int, c_long, c_long)
 sendmsg = _bind("sendmsg", c_ssize_t, c_int, ctypes.POINTER(MessageHeader), c_int)
 recvmsg = _bind("recvmsg", c_ssize_t, c_int, ctypes.POINTER(MessageHeader), c_int)
 
@@ -48,3 +49,9 @@ MAP_NORESERVE = 0x4000
 MADV_POPULATE_WRITE = 23  # Linux 5.14
 MADV_COLLAPSE = 25  # Linux 6.1
 IOV_MAX = 1024
+_FALLOC_FL_KEEP_SIZE, _FALLOC_FL_PUNCH_HOLE = 1, 2
+
+
+def punch_hole(fd: int, offset: int, nbytes: int) -> None:
+    """Give a part of a file's room back. It reads as zeros afterwards."""
+    _fallocate(fd, _FALLOC_FL_KEEP_SIZE | _FALLOC_FL_PUNCH_HOLE, offset, nbytes)

@@ -2,11 +2,12 @@
 
 import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvd.memory.plan import End, neighbours
+from kvd.memory.plan import End, neighbours, slices
 from kvd.memory.queue import SliceQueue
 from kvd.protocol.errors import DaemonDeadError
 
@@ -28,10 +29,10 @@ def _view(end: End) -> NDArray[np.uint8]:
 
 
 class Movers:
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, name: str = "mover") -> None:
         self._queue: SliceQueue[Move] = SliceQueue()
         self._threads = [
-            threading.Thread(target=self._work, name=f"mover-{n}", daemon=True) for n in range(threads)
+            threading.Thread(target=self._work, name=f"{name}-{n}", daemon=True) for n in range(threads)
         ]
         for thread in self._threads:
             thread.start()
@@ -39,6 +40,16 @@ class Movers:
     def slice_bytes(self, total: int) -> int:
         """Enough slices to occupy every thread, none so long that an urgent transfer waits for it."""
         return min(max(total // (2 * len(self._threads)), 2 << 20), 8 << 20)
+
+    async def copy(self, pairs: list[tuple[End, End]], priority: int) -> None:
+        """Each pair is a source and a target of one shape."""
+        nbytes = self.slice_bytes(sum(target.nbytes for _, target in pairs))
+        moves = (
+            partial(copy, read, written)
+            for source, target in pairs
+            for (_, read), (_, written) in zip(slices(source, nbytes), slices(target, nbytes), strict=True)
+        )
+        await self.run(moves, priority)
 
     async def run(self, moves: Iterator[Move], priority: int) -> None:
         await self._queue.run(moves, priority)

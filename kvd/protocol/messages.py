@@ -4,7 +4,7 @@ Unknown fields are ignored, so the protocol grows by optional fields. VERSION ch
 of a message does.
 """
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -18,6 +18,10 @@ VERSION = 1
 HEALTHY = "SUCCESS"
 
 BlockIds = Annotated[bytes, msgspec.Meta(max_length=4 * limits.BLOCKS_PER_REQUEST)]  # little-endian uint32
+Handles = Annotated[list[str], msgspec.Meta(min_length=1, max_length=limits.RANKS)]
+Key = Annotated[bytes, msgspec.Meta(min_length=1, max_length=limits.KEY_BYTES)]
+Keys = Annotated[list[Key], msgspec.Meta(max_length=limits.KEYS_PER_REQUEST)]
+TierName = Literal["ram", "disk"]
 PromptDigest = Annotated[bytes, msgspec.Meta(max_length=limits.PROMPT_DIGEST_BYTES)]
 
 
@@ -95,7 +99,7 @@ MemoryRequest = Create | Adopt
 
 
 class Offer(Numbered, frozen=True):
-    handles: Annotated[list[str], msgspec.Meta(min_length=1, max_length=limits.RANKS)]
+    handles: Handles
     blocks: BlockIds
     prompt: PromptDigest
 
@@ -117,6 +121,37 @@ class Release(Numbered, frozen=True):
     ticket: Ticket
 
 
+class Save(Numbered, frozen=True):
+    handles: Handles
+    keys: Keys
+    blocks: BlockIds
+    priority: int
+
+
+class Lookup(Numbered, frozen=True):
+    handle: str
+    keys: Keys
+
+
+class Reserve(Numbered, frozen=True):
+    """A lookup whose hits stay until it is aborted, or a lease has passed."""
+
+    handle: str
+    keys: Keys
+
+
+class Load(Numbered, frozen=True):
+    handle: str
+    keys: Keys
+    blocks: BlockIds
+    priority: int
+
+
+class Reset(Numbered, frozen=True):
+    tier: TierName | None
+    model: str | None
+
+
 class Free(Numbered, frozen=True):
     handle: str
 
@@ -125,7 +160,7 @@ class Abort(Numbered, frozen=True):
     """End the request with this id as soon as is safe. That request's own result is the answer."""
 
 
-Request = Offer | Pull | Hold | Release | Free | Abort
+Request = Offer | Pull | Hold | Release | Save | Lookup | Reserve | Load | Reset | Free | Abort
 
 
 # The output socket
@@ -136,7 +171,8 @@ class Subscribe(Message, frozen=True):
 
 
 class Result(Numbered, frozen=True, omit_defaults=True):
-    """The end of a request. Only an offer has a result before its last: the one with its ticket."""
+    """The end of a request. An offer and a reservation have one result before their last."""
 
     failure: Failure | None = None
-    ticket: Ticket | None = None
+    value: Ticket | int | None = None
+    last: bool = True

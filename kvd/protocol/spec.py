@@ -1,5 +1,6 @@
 """What a cache's bytes mean, and which part of the model it holds."""
 
+import hashlib
 from functools import cached_property
 
 import msgspec
@@ -18,6 +19,7 @@ class CacheSpec(msgspec.Struct, frozen=True, dict=True):
     rank: int
     ranks: int
     total_heads: int
+    label: str = ""  # what operators call the model, where `model` is a digest
 
     def __post_init__(self) -> None:
         require_int("ranks", self.ranks, least=1, most=limits.RANKS)
@@ -30,7 +32,7 @@ class CacheSpec(msgspec.Struct, frozen=True, dict=True):
                 f"{self.total_heads} heads cannot be spread over {self.ranks} ranks "
                 f"of {self.layout.heads} each"
             )
-        if len(msgspec.msgpack.encode(self.meaning)) > limits.FINGERPRINT_BYTES:
+        if len(msgspec.msgpack.encode((self.meaning, self.label))) > limits.FINGERPRINT_BYTES:
             raise InvalidRequestError(f"model and fingerprint exceed {limits.FINGERPRINT_BYTES} bytes")
 
     @cached_property
@@ -53,6 +55,11 @@ class CacheSpec(msgspec.Struct, frozen=True, dict=True):
             "model": self.model,
             **{f"fingerprint {field}": value for field, value in self.fingerprint.items()},
         }
+
+    @cached_property
+    def identity(self) -> str:
+        """A digest of `meaning`. The store on disk is keyed by it, so it must never change."""
+        return hashlib.sha256(msgspec.msgpack.encode(sorted(self.meaning.items()))).hexdigest()
 
 
 def require_same_meaning(sender: Meaning, receiver: Meaning) -> None:

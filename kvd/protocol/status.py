@@ -29,6 +29,26 @@ class PeerStatus(msgspec.Struct):
     inbound_lanes: int
 
 
+class TierStatus(msgspec.Struct):
+    """The counts are of blocks."""
+
+    capacity: int
+    bytes: int = 0
+    blocks: int = 0
+    hits: int = 0
+    evicted: int = 0
+    dropped: int = 0  # not stored, for want of room or through an error
+    damaged: int = 0
+    models: list[str] = []
+
+
+class StoreStatus(msgspec.Struct):
+    looked_up: int  # blocks
+    unwritten: int  # saves that have not reached the disk yet
+    recovering: bool
+    tiers: dict[str, TierStatus]
+
+
 class Status(msgspec.Struct):
     version: str
     boot: str
@@ -40,4 +60,5 @@ class Status(msgspec.Struct):
     claims: int
     requests: int
     operations: dict[str, Counters]
+    store: StoreStatus
     peer: PeerStatus | None

@@ -11,7 +11,8 @@ from rich.console import Console
 from kvd.cli.benchmark import median_seconds, time_kvd, two_nodes
 from kvd.cli.cases import CASES
 from kvd.cli.scratch import Worker
-from kvd.cli.show import size, table
+from kvd.cli.show import table
+from kvd.protocol.sizes import format_size
 from tests.benchmarks.peers import MooncakeSide, NixlSide
 
 PINNED, FREE = sorted(os.sched_getaffinity(0))[:2], (None, None)
@@ -64,15 +65,17 @@ def main(names, rounds):
         for case in sorted((CASES[name] for name in names or CASES), key=lambda case: case.nbytes):
             kvd = time_kvd(case, first, first, rounds)
             nixl = best_of(case, NixlSide, nixl_setups(tcp=False), rounds)
-            memory = size(private_memory(first))
-            one_node.add_row(case.name, size(case.nbytes), ms(kvd), ms(nixl), f"{nixl / kvd:.2f}x", memory)
+            memory = format_size(private_memory(first))
+            one_node.add_row(
+                case.name, format_size(case.nbytes), ms(kvd), ms(nixl), f"{nixl / kvd:.2f}x", memory
+            )
 
             kvd = time_kvd(case, first, second, rounds)
             nixl = best_of(case, NixlSide, nixl_setups(tcp=True), rounds)
             mooncake = best_of(case, MooncakeSide, [(PINNED,), (FREE,)], rounds)
             ratio = f"{min(nixl, mooncake) / kvd:.2f}x"
-            memory = " and ".join(size(private_memory(daemon)) for daemon in (first, second))
-            tcp.add_row(case.name, size(case.nbytes), ms(kvd), ms(nixl), ms(mooncake), ratio, memory)
+            memory = " and ".join(format_size(private_memory(daemon)) for daemon in (first, second))
+            tcp.add_row(case.name, format_size(case.nbytes), ms(kvd), ms(nixl), ms(mooncake), ratio, memory)
     console.print(one_node, tcp, f"Medians of {rounds} rounds. Every byte of every round was checked.")
 
 

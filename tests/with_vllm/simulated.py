@@ -7,6 +7,7 @@ and the head, and at every step checks all the KV that the scheduler takes to be
 import itertools
 import json
 import pickle
+import random
 import zlib
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -42,8 +43,13 @@ from tests.support import eventually
 BLOCK, HEADS, HEAD_SIZE = 16, 2, 32
 LAYERS = ["layers.0", "layers.1", "layers.2"]
 VLLM_0_32 = vllm.__version__.startswith("0.32")
+ANSWERED, FAILED = RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_ERROR
 _suffixes = itertools.count()
 init_none_hash(sha256)
+
+
+def prompt_of(length):
+    return [random.randrange(1000) for _ in range(length)]
 
 
 def write_model(directory, weights=b"weights", **changes):
@@ -104,8 +110,19 @@ def cache_config(blocks, tp=1, **window):
 
 
 class SimulatedEngine:
-    def __init__(self, model, daemon, role="kv_both", policy="recompute", *, tp=1, blocks=48, order="LBHNC"):
-        config = vllm_config(model, daemon.runtime_dir, role, policy, tp)
+    def __init__(
+        self,
+        model,
+        daemon,
+        role="kv_both",
+        policy="recompute",
+        *,
+        tp=1,
+        blocks=48,
+        order="LBHNC",
+        store=False,
+    ):
+        config = vllm_config(model, daemon.runtime_dir, role, policy, tp, store=store)
         config.cache_config.num_gpu_blocks = blocks
         caches = cache_config(blocks, tp)
         self.ranks = [self._rank(config, caches, rank, order) for rank in range(tp)]
@@ -119,7 +136,7 @@ class SimulatedEngine:
         self.free_at_start = self.pool.get_num_free_blocks()
         self.computed = {}  # tokens that the model ran, by request
         self.params = {}  # kv_transfer_params in the answer, by request
-        self.completions = []
+        self.loads, self.completions = [], []
 
     @staticmethod
     def _rank(config, caches, rank, order):
@@ -160,7 +177,11 @@ class SimulatedEngine:
         """Every request has left the scheduler, and every block is back."""
         self.step_until(lambda: not self.scheduler.has_requests())
         assert self.pool.get_num_free_blocks() == self.free_at_start
-        assert len(self.completions) == len(set(self.completions))
+        sent, received = (
+            [id for how, id in self.completions if how == kind] for kind in ("sent", "received")
+        )
+        assert len(sent) == len(set(sent))
+        assert sorted(received) == sorted(self.loads)
 
     def step(self, repeat=1, unless=lambda: False):
         for _ in range(repeat):
@@ -169,6 +190,7 @@ class SimulatedEngine:
 
     def _step(self):
         planned = self.scheduler.schedule()
+        self.loads += [load.request_id for load in planned.kv_connector_metadata.loads]
         sampled = {id: self._forward(id, count) for id, count in planned.num_scheduled_tokens.items()}
         output = self.aggregator.aggregate([self._rank_output(rank, planned, sampled) for rank in self.ranks])
         transfers = output.kv_connector_output
@@ -182,7 +204,7 @@ class SimulatedEngine:
         request = self.scheduler.requests[request_id]
         self.computed[request_id] += count
         end = request.num_computed_tokens
-        salt = zlib.crc32((request.cache_salt or "").encode())
+        salt = zlib.crc32(f"{request.cache_salt}{request.lora_request}".encode())
         prefixes = itertools.accumulate(
             request.all_token_ids[:end], lambda h, t: (h * 31 + t) % 999_983, initial=salt
         )

@@ -52,6 +52,10 @@ def route(request, cluster):
     return SimpleNamespace(decode=getattr(cluster, request.param), router=cluster.routers[request.param])
 
 
+def pulled(cluster):
+    return sum(daemon.status().operations["pull"].completed for daemon in cluster.daemons)
+
+
 def block_digests(engine):
     pages = engine.pages(LAYERS, PAGE_BYTES)
     return [xxhash.xxh3_128_digest(pages[:, block].tobytes()) for block in range(pages.shape[1])]
@@ -60,11 +64,12 @@ def block_digests(engine):
 @pytest.mark.parametrize("length", [7, 4 * BLOCK_SIZE, 2100], ids=["under a block", "whole blocks", "long"])
 def test_a_hand_off_gives_the_answer_of_one_engine(cluster, route, length):
     prompt, decode = random_prompt(length), route.decode
-    before = set(block_digests(cluster.prefill))
+    before, pulls = set(block_digests(cluster.prefill)), pulled(cluster)
     computed, loaded = decode.prompt_tokens("local_compute"), decode.prompt_tokens("external_kv_transfer")
 
     assert same_answer(route.router.complete(prompt), cluster.alone.complete(prompt))
 
+    assert pulled(cluster) == pulls + 1
     # A decode engine always runs the last token, for its logits.
     assert decode.prompt_tokens("local_compute") - computed <= 1
     assert decode.prompt_tokens("external_kv_transfer") - loaded >= length - 1
@@ -160,6 +165,7 @@ def test_engines_serve_without_their_daemon_and_take_it_back(cluster, how):
 def test_the_kv_outlives_a_killed_prefill_engine(cluster):
     prompts = {decode: random_prompt(300) for decode in (cluster.near, cluster.far)}
     params = {decode: cluster.prefill.prefill(prompt) for decode, prompt in prompts.items()}
+    pulls = pulled(cluster)
     cluster.prefill.kill()
     eventually(lambda: not all(cache.attached for cache in cluster.daemons[0].status().caches))
 
@@ -168,4 +174,5 @@ def test_the_kv_outlives_a_killed_prefill_engine(cluster):
         answer = decode.complete(prompt, kv_transfer_params=params[decode])
         assert same_answer(answer, cluster.alone.complete(prompt))
         assert decode.prompt_tokens("local_compute") - computed <= 1
+    assert pulled(cluster) == pulls + 2
     eventually(lambda: len(cluster.daemons[0].status().caches) == 1)

@@ -9,43 +9,20 @@ import pytest
 import vllm
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.lora.request import LoRARequest
-from vllm.v1.request import RequestStatus
 
 from kvd.cli.scratch import ScratchDaemon
 from kvd.connector import KvdConnector
 from kvd.protocol.errors import ConfigError
-from tests.support import eventually, holds_nothing
-from tests.with_vllm.simulated import BLOCK, SimulatedEngine, cache_config, vllm_config, write_model
-
-ANSWERED, FAILED = RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_ERROR
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return write_model(tmp_path_factory.mktemp("model"))
-
-
-@pytest.fixture
-def engine(model, daemon):
-    """Makes engines. Afterwards, all their blocks must come back long before a lease could end."""
-    engines = []
-
-    def make(*arguments, model=model, daemon=daemon, **options):
-        engines.append(SimulatedEngine(model, daemon, *arguments, **options))
-        return engines[-1]
-
-    yield make
-    try:
-        for made in reversed(engines):
-            made.settle()
-        eventually(lambda: holds_nothing(daemon))
-    finally:
-        for made in engines:
-            made.shutdown()
-
-
-def prompt_of(length):
-    return [random.randrange(1000) for _ in range(length)]
+from tests.support import eventually
+from tests.with_vllm.simulated import (
+    ANSWERED,
+    BLOCK,
+    FAILED,
+    cache_config,
+    prompt_of,
+    vllm_config,
+    write_model,
+)
 
 
 def test_the_version_is_the_one_that_was_asked_for():
@@ -223,8 +200,10 @@ def test_engines_start_before_the_daemon_and_outlive_it(engine):
 def test_random_orders_of_abort_preempt_resume_and_finish(engine, seed):
     """vLLM asserts that it knows each completed request; `settle` that none completed twice."""
     chance = random.Random(seed)
-    prefill = engine(tp=chance.choice([1, 2]), blocks=24)
-    decode = engine(policy=chance.choice(["fail", "recompute"]), tp=chance.choice([1, 2]), blocks=12)
+    prefill = engine(tp=chance.choice([1, 2]), blocks=24, store=seed % 2 == 1)
+    decode = engine(
+        policy=chance.choice(["fail", "recompute"]), tp=chance.choice([1, 2]), blocks=12, store=seed % 2 == 1
+    )
     stem = [chance.randrange(1000) for _ in range(64)]
     legs, requests = [], []
     for _ in range(400):

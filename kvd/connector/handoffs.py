@@ -1,4 +1,4 @@
-"""The scheduler's side: offers a prefilled request's blocks, and plans the loads of arriving ones."""
+"""Hand-offs, as the scheduler sees them: it offers prefilled blocks, and plans the loads of arrivals."""
 
 from collections import OrderedDict, deque
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from vllm.logger import init_logger
 from vllm.v1.request import Request, RequestStatus
 
 from kvd.client.sync import Client
-from kvd.connector.batch import Batch, Load
+from kvd.connector.batch import HandoffLoad
 from kvd.connector.identity import prompt_digest
 from kvd.protocol.errors import KvdError, TicketError
 from kvd.protocol.ticket import Ticket
@@ -27,11 +27,10 @@ class _Arrival:
 
     ticket: Ticket | None  # None if malformed: the load then fails, and the engine's policy decides
     repeats: bool = False  # another request came with this ticket first, as samples of one prompt do
-    loading: bool = False
     first_block: int = 0
 
 
-class SchedulerSide:
+class Handoffs:
     def __init__(self, config: VllmConfig, block_size: int, client: Client) -> None:
         self._client = client
         self._block_size = block_size
@@ -40,7 +39,6 @@ class SchedulerSide:
         self._arrivals: dict[str, _Arrival] = {}
         self._tickets_in_use: set[Ticket] = set()
         self._spent_tickets: OrderedDict[Ticket, None] = OrderedDict()
-        self._loads: list[Load] = []
         self._returned: deque[str] = deque()  # appended to by the client's thread
         self.handles: list[str] = []
 
@@ -62,37 +60,26 @@ class SchedulerSide:
         if not self._consumes:
             self.settle(request.request_id)
 
+    def expects(self, request: Request) -> bool:
+        return request.request_id in self._arrivals
+
     def tokens_to_load(self, request: Request, computed: int) -> int | None:
         """None: ask again later."""
-        arrival = self._arrivals.get(request.request_id)
-        if arrival and arrival.repeats:  # what the first one loads, this one will find in the prefix cache
+        arrival = self._arrivals[request.request_id]
+        if arrival.repeats:  # what the first one loads, this one will find in the prefix cache
             return None if arrival.ticket in self._tickets_in_use else 0
-        if not arrival or arrival.loading:
-            return 0
         arrival.first_block = computed // self._block_size
         return max(0, int(request.num_prompt_tokens) - computed)
 
-    def allocated(self, request: Request, block_ids: list[int], granted: int) -> None:
+    def allocated(self, request: Request, block_ids: list[int], granted: int) -> HandoffLoad | None:
         arrival = self._arrivals[request.request_id]
         if not granted:
             self.settle(request.request_id)
-            return
-        arrival.loading = True
+            return None
         missing = block_ids[arrival.first_block : self._prompt_blocks(request)]
+        ticket = arrival.ticket and arrival.ticket.as_dict()
         digest = prompt_digest(request)
-        self._loads.append(
-            Load(
-                request.request_id,
-                arrival.ticket and arrival.ticket.as_dict(),
-                missing,
-                arrival.first_block,
-                digest,
-                request.priority,
-            )
-        )
-
-    def awaits_blocks(self, request: Request) -> bool:
-        return request.request_id in self._arrivals and not self._arrivals[request.request_id].loading
+        return HandoffLoad(request.request_id, missing, request.priority, ticket, arrival.first_block, digest)
 
     def settle(self, request_id: str) -> None:
         """The request needs its ticket no more, however that came about: the sender gets its blocks back."""
@@ -104,9 +91,8 @@ class SchedulerSide:
             if len(self._spent_tickets) > _SPENT_TICKETS:
                 self._spent_tickets.popitem(last=False)
 
-    def take_batch(self) -> Batch:
-        loads, self._loads = self._loads, []
-        return Batch(loads, [self._returned.popleft() for _ in range(len(self._returned))])
+    def take_returned(self) -> list[str]:
+        return [self._returned.popleft() for _ in range(len(self._returned))]
 
     def finish(self, request: Request, block_ids: list[int]) -> dict[str, Any] | None:
         """The params for the decode engine, if the request's blocks are now on offer."""

@@ -1,0 +1,163 @@
+"""Which key is in which slot, for one model in one tier. No I/O.
+
+1. Blocks form a forest: each has as its parent the block before it in its prefix.
+2. A slot's references are its children and its pins. Only a block with none may be evicted, so no child is
+   ever left without its parent. A slot that holds no block has one reference, which keeps eviction away.
+3. `records` is the truth, and all else is rebuilt from it. A record is valid from the write of its key's
+   length on, so a process that is killed at any point leaves valid records only for whole blocks.
+
+There is no Python object for a block but its key and its slot number.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvd.protocol.limits import KEY_BYTES
+from kvd.store.history import Kinds
+
+Slots = NDArray[np.int64]
+Keys = Sequence[bytes]
+
+NONE = -1
+RECORD = np.dtype(
+    [("key", "u1", KEY_BYTES), ("parent", "<i4"), ("depth", "<i4"), ("length", "u1")], align=True
+)
+_SHARDS = 256  # a dict of a million keys would stall the loop each time it is resized
+_RECOVERY_STEP = 1024
+
+
+class Index:
+    def __init__(self, records: NDArray[np.void]) -> None:
+        self.records = records
+        self._keys, self._parents = records["key"], records["parent"]
+        self._depths, self._lengths = records["depth"], records["length"]
+        self.references = np.zeros(len(records), np.int32)
+        self.times = np.zeros(len(records), np.uint32)
+        self.kinds = np.zeros(len(records), np.uint8)
+        self._shards: list[dict[bytes, int]] = [{} for _ in range(_SHARDS)]
+        self._free: list[int] = []
+        self.extent = 0  # slots from here on have never been used
+        self.blocks = 0
+
+    @property
+    def vacancies(self) -> int:
+        return len(self.records) - self.extent + len(self._free)
+
+    def match(self, keys: Keys) -> Slots:
+        """The slots of the leading keys that are held."""
+        shards, slots = self._shards, []
+        for key in keys:
+            if (slot := shards[hash(key) % _SHARDS].get(key)) is None:
+                break
+            slots.append(slot)
+        return np.array(slots, np.int64)
+
+    def find(self, keys: Keys) -> Slots:
+        """The slot of each key, or NONE."""
+        shards = self._shards
+        return np.array([shards[hash(key) % _SHARDS].get(key, NONE) for key in keys], np.int64)
+
+    def key_in(self, slot: int) -> bytes:
+        return self._keys[slot].tobytes()[: self._lengths[slot]]  # type: ignore[no-any-return]
+
+    def touch(self, slots: Slots, now: int, kinds: Kinds) -> None:
+        self.times[slots], self.kinds[slots] = now, kinds
+
+    @contextmanager
+    def pinned(self, slots: Slots) -> Iterator[None]:
+        self.references[slots] += 1
+        try:
+            yield
+        finally:
+            self.references[slots] -= 1
+
+    def take_vacant(self, count: int) -> list[int]:
+        slots = [self._free.pop() for _ in range(min(count, len(self._free)))]
+        fresh = range(self.extent, self.extent + count - len(slots))
+        self.references[fresh.start : fresh.stop] = 1
+        self.extent = fresh.stop
+        return [*slots, *fresh]
+
+    def give_back(self, slots: list[int]) -> None:
+        self._free += slots
+
+    def insert(self, keys: Keys, slots: list[int], parent: int) -> list[int]:
+        """Enter a chain of filled slots under `parent`. Returns those not needed, their key being held."""
+        spare = []
+        for key, slot in zip(keys, slots, strict=True):
+            held = self._shards[hash(key) % _SHARDS].setdefault(key, slot)
+            if held == slot:
+                self._keys[slot].data[: len(key)] = key
+                self._parents[slot] = parent
+                self._depths[slot] = 0 if parent == NONE else self._depths[parent] + 1
+                self._lengths[slot] = len(key)
+                self.references[slot] = 0
+                if parent != NONE:
+                    self.references[parent] += 1
+                self.blocks += 1
+            else:
+                spare.append(slot)
+            parent = held
+        return spare
+
+    def evict(self, leaf: int, most: int) -> list[int]:
+        """Evict a leaf, and those of its ancestors that are worth just as much. Their slots stay taken."""
+        evicted: list[int] = []
+        slot, use = leaf, (self.times[leaf], self.kinds[leaf])
+        while slot != NONE and len(evicted) < most:
+            if self.references[slot] or (self.times[slot], self.kinds[slot]) != use:
+                break
+            self.hide(slot)
+            self._lengths[slot] = 0
+            self.references[slot] = 1
+            evicted.append(slot)
+            if (slot := int(self._parents[slot])) != NONE:
+                self.references[slot] -= 1
+        self.blocks -= len(evicted)
+        return evicted
+
+    def hide(self, slot: int) -> bool:
+        """Let no lookup find this slot again. It stays until it is evicted. Says whether it was findable."""
+        key = self.key_in(slot)
+        shard = self._shards[hash(key) % _SHARDS]
+        if findable := shard.get(key) == slot:
+            del shard[key]
+        return findable
+
+    def recover_links(self) -> None:
+        """The first half of recovery, on an index that nobody uses yet."""
+        held = np.flatnonzero(self._lengths)
+        self.extent, self.blocks = int(held.max(initial=NONE)) + 1, len(held)
+        parents = self._parents[held].clip(NONE, self.extent - 1)
+        # After a power cut, a parent may be missing or another block. Depths rule out cycles.
+        linked = (
+            (parents != NONE) & (self._lengths[parents] > 0) & (self._depths[parents] < self._depths[held])
+        )
+        self._parents[held] = np.where(linked, parents, NONE)
+        vacant = self._lengths[: self.extent] == 0
+        self.references[: self.extent] = np.bincount(parents[linked], minlength=self.extent) + vacant
+        self._free = np.flatnonzero(vacant)[::-1].tolist()
+
+    def recover_keys(self) -> Iterator[None]:
+        """The second half, in short steps. Lookups may run between them, but no insert or eviction."""
+        for start in range(0, self.extent, _RECOVERY_STEP):
+            step = slice(start, start + _RECOVERY_STEP)
+            keys = self._keys[step].tobytes()
+            for position, length in enumerate(self._lengths[step].tolist()):
+                if key := keys[position * KEY_BYTES : position * KEY_BYTES + length]:
+                    self._shards[hash(key) % _SHARDS][key] = start + position
+            yield
+
+    def check(self) -> None:
+        """Assert the rules above, at a time when nothing is pinned or being filled."""
+        held = self._lengths[: self.extent] > 0
+        parents = self._parents[: self.extent][held]
+        children = np.bincount(parents[parents != NONE], minlength=self.extent)
+        assert not children[~held].any(), "a child has lost its parent"
+        assert (self.references[: self.extent] == children + ~held).all()
+        assert sorted(self._free) == np.flatnonzero(~held).tolist()
+        assert self.blocks == held.sum()
+        assert all(self.key_in(slot) == key for shard in self._shards for key, slot in shard.items())

@@ -1,0 +1,82 @@
+"""A pool: the blocks of one model in one tier.
+
+A stored block is always [layer, head, token, row] with all of the model's heads, whatever the parallelism and
+the order of axes of the engine that saved it.
+"""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from kvd.memory.arena import Arena
+from kvd.memory.plan import End
+from kvd.protocol.claims import Span
+from kvd.protocol.layout import Layout
+from kvd.protocol.spec import CacheSpec
+from kvd.store.index import Index, Slots
+
+
+class Model(msgspec.Struct, frozen=True):
+    """Stored beside a pool's blocks, so that it can be served and reset before any engine attaches."""
+
+    identity: str
+    name: str
+    label: str
+    block: Layout  # of one block
+
+    @classmethod
+    def of(cls, spec: CacheSpec) -> "Model":
+        block = msgspec.structs.replace(spec.layout, blocks=1, heads=spec.total_heads, strides=None, offset=0)
+        return cls(spec.identity, spec.model, spec.label or spec.model, block.in_order("BLHNC"))
+
+
+class Pool(Index, ABC):
+    """The abstract methods may block, and so run on the tier's one thread for chores."""
+
+    def __init__(self, model: Model, records: NDArray[np.void]) -> None:
+        super().__init__(records)
+        self.model = model
+        self.block_bytes = model.block.block_bytes
+        self.users = 0
+        self.retired = False
+        self.filling: dict[bytes, asyncio.Event] = {}  # by the first key that is being added
+
+    @property
+    def slot_bytes(self) -> int:
+        """What a block costs the tier."""
+        return self.block_bytes
+
+    @abstractmethod
+    def is_prepared(self, slots: Slots) -> bool:
+        """Whether `prepare` can be skipped. Does not block."""
+
+    @abstractmethod
+    def prepare(self, slots: Slots) -> None:
+        """Get ready for these slots to be filled."""
+
+    @abstractmethod
+    def discard(self, slots: list[int]) -> None:
+        """Give the room of these slots back to the system."""
+
+    @abstractmethod
+    def erase(self) -> None:
+        """See that no later daemon finds this pool. Those who use it may finish."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Nobody uses it any more."""
+
+
+def end_of(arena: Arena, layout: Layout, slots: Slots, heads: Span | None = None) -> End:
+    return End(arena, layout, slots, (0, layout.layers), heads or (0, layout.heads))
+
+
+def spans(slots: list[int]) -> Iterator[Span]:
+    """The slots, as runs of consecutive ones."""
+    ordered = np.sort(slots)
+    for run in np.split(ordered, np.flatnonzero(np.diff(ordered) != 1) + 1) if slots else ():
+        yield int(run[0]), int(run[-1]) + 1

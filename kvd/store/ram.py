@@ -1,0 +1,136 @@
+"""The RAM tier. Each pool is one sparse memfd that describes itself: a header, the records, then the blocks.
+
+Whoever keeps that descriptor open keeps the pool for the next daemon. When nobody does, it is gone.
+"""
+
+import os
+import secrets
+import struct
+from typing import Protocol
+
+import msgspec
+import numpy as np
+import structlog
+
+from kvd.memory import libc
+from kvd.memory.capacity import require_memory
+from kvd.memory.host import HUGE_PAGE, SparseArena
+from kvd.memory.plan import End
+from kvd.protocol import limits
+from kvd.protocol.claims import Span
+from kvd.protocol.codec import Decoder, encode
+from kvd.protocol.errors import InvalidRequestError, KvdError
+from kvd.store.history import History
+from kvd.store.index import RECORD, Slots
+from kvd.store.pool import Model, Pool, end_of, spans
+from kvd.store.tier import Tier
+
+log = structlog.get_logger()
+
+_FORMAT = b"kvd-ram1"
+_HEADER = struct.Struct("<8sQQ")  # the format, the slots, and the length of the Model that follows
+_HEADER_BYTES = 64 << 10
+_decode_model = Decoder[Model](Model)
+
+
+class Keeper(Protocol):
+    """Holds descriptors across a restart of the daemon."""
+
+    def inherited(self) -> dict[str, int]: ...
+
+    def keep(self, name: str, fd: int) -> None: ...
+
+    def drop(self, name: str) -> None: ...
+
+
+def _whole_pages(nbytes: int) -> int:
+    return nbytes + -nbytes % HUGE_PAGE
+
+
+class RamPool(Pool):
+    def __init__(self, model: Model, slots: int, arena: SparseArena, keeper: Keeper, name: str) -> None:
+        super().__init__(model, np.ndarray(slots, RECORD, np.asarray(arena), _HEADER_BYTES))
+        self._arena = arena
+        self._keeper = keeper
+        self._name = name
+        self._layout = msgspec.structs.replace(model.block, blocks=slots, offset=self.data_offset(slots))
+        self._present = self._layout.offset  # the pages up to here have been faulted in
+
+    @staticmethod
+    def data_offset(slots: int) -> int:
+        return _whole_pages(_HEADER_BYTES + slots * RECORD.itemsize)
+
+    def end(self, slots: Slots, heads: Span | None = None) -> End:
+        return end_of(self._arena, self._layout, slots, heads)
+
+    def block(self, slot: int) -> memoryview:
+        return np.asarray(self._arena)[self._offset(slot) : self._offset(slot + 1)].data
+
+    def recover_links(self) -> None:
+        super().recover_links()
+        self._present = _whole_pages(self._offset(self.extent))
+
+    def is_prepared(self, slots: Slots) -> bool:
+        return self._offset(int(slots.max()) + 1) <= self._present
+
+    def prepare(self, slots: Slots) -> None:
+        if (needed := _whole_pages(self._offset(int(slots.max()) + 1))) > self._present:
+            require_memory(needed - self._present)  # others may have taken it since the daemon started
+            self._arena.fault_in(self._present, needed, fresh=True)
+            self._present = needed
+
+    def discard(self, slots: list[int]) -> None:
+        for start, stop in spans(slots):
+            libc.punch_hole(self._arena.fd, self._offset(start), (stop - start) * self.block_bytes)
+
+    def erase(self) -> None:
+        os.pwrite(self._arena.fd, bytes(len(_FORMAT)), 0)
+        self._keeper.drop(self._name)
+
+    def close(self) -> None:
+        self._arena.close()
+
+    def _offset(self, slot: int) -> int:
+        return self._layout.offset + slot * self.block_bytes
+
+
+class RamTier(Tier[RamPool]):
+    name = "ram"
+
+    def __init__(self, capacity: int, history: History, keeper: Keeper) -> None:
+        super().__init__(capacity, history)
+        self._keeper = keeper
+        self._inherited = keeper.inherited()
+        self.inherited_bytes = sum(os.fstat(fd).st_blocks * 512 for fd in self._inherited.values())
+
+    def _slots(self, model: Model) -> int:
+        return max(1, min(self.capacity // model.block.block_bytes, limits.BLOCKS_PER_MODEL))
+
+    def _create(self, model: Model) -> RamPool:
+        slots, name, described = self._slots(model), f"store-{secrets.token_hex(8)}", encode(model)
+        arena = SparseArena.create(RamPool.data_offset(slots) + _whole_pages(slots * model.block.block_bytes))
+        os.pwrite(arena.fd, _HEADER.pack(_FORMAT, slots, len(described)) + described, 0)
+        self.chore(self._keeper.keep, name, arena.fd)
+        return RamPool(model, slots, arena, self._keeper, name)
+
+    def _reopen(self) -> list[RamPool]:
+        pools: dict[str, RamPool] = {}
+        for name, fd in self._inherited.items():
+            try:
+                pool = self._reopen_one(name, SparseArena(fd))
+                if pools.setdefault(pool.model.identity, pool) is not pool:
+                    raise InvalidRequestError("another holds the same model")
+            except KvdError as error:
+                log.warning("a pool in RAM is dropped", cause=str(error))
+                self._keeper.drop(name)
+        return list(pools.values())
+
+    def _reopen_one(self, name: str, arena: SparseArena) -> RamPool:
+        header = os.pread(arena.fd, _HEADER_BYTES, 0).ljust(_HEADER_BYTES)
+        found, slots, length = _HEADER.unpack_from(header)
+        if found != _FORMAT:
+            raise InvalidRequestError("it was reset, or has another format")
+        model = _decode_model(header[_HEADER.size :][:length])
+        if slots != self._slots(model) or not self.capacity:
+            raise InvalidRequestError("store.memory has changed")
+        return RamPool(model, slots, arena, self._keeper, name)

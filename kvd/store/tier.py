@@ -1,0 +1,169 @@
+"""A tier: the pools of all models under one budget, and the I/O around their indexes.
+
+A reset retires pools whole. A request keeps the pools that it began with, so whatever it was saving during a
+reset lands where no lookup goes.
+"""
+
+import asyncio
+import sqlite3
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, Generic, TypeVar, cast
+
+import msgspec
+import numpy as np
+import structlog
+
+from kvd.protocol import limits
+from kvd.protocol.errors import CapacityError
+from kvd.protocol.spec import CacheSpec
+from kvd.protocol.status import TierStatus
+from kvd.store.budget import Budget
+from kvd.store.history import History, Kinds
+from kvd.store.index import NONE, Keys, Slots
+from kvd.store.pool import Model, Pool
+
+log = structlog.get_logger()
+P = TypeVar("P", bound=Pool)
+T = TypeVar("T")
+
+# Puts the blocks from a position of the prefix on into slots, and says how many leading ones are good.
+Fill = Callable[[int, Slots], Awaitable[int]]
+
+
+class Tier(ABC, Generic[P]):
+    name: str
+
+    def __init__(self, capacity: int, history: History) -> None:
+        self.capacity = capacity
+        self.pools: dict[str, P] = {}  # by identity, the least recently used first
+        self.counts = TierStatus(capacity)
+        self._history = history
+        self._budget = Budget(capacity, history)
+        self._chores = ThreadPoolExecutor(1, f"{self.name}-chores")
+
+    @abstractmethod
+    def _create(self, model: Model) -> P:
+        """An empty pool. Must not block."""
+
+    @abstractmethod
+    def _reopen(self) -> list[P]:
+        """The pools that an earlier daemon left, with their records. Runs as a chore."""
+
+    def chore(self, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
+        """Chores run in order, and to their end even if nobody waits for them."""
+        return asyncio.shield(asyncio.get_running_loop().run_in_executor(self._chores, work, *arguments))
+
+    async def recover(self) -> None:
+        """Lookups and loads go on meanwhile, with what is known so far. Nothing else may."""
+        for pool in await self.chore(self._reopen):
+            await self.chore(pool.recover_links)
+            self._add(pool)
+            for _ in pool.recover_keys():
+                await asyncio.sleep(0)
+        for pool in list(self.pools.values())[:1]:  # the capacity may be lower than it was
+            await self._vacate(self._budget.take(pool, 0).vacated)
+
+    def pool_for(self, spec: CacheSpec) -> P:
+        if pool := self.pools.pop(spec.identity, None):
+            self.pools[spec.identity] = pool
+            return pool
+        if len(self.pools) >= limits.STORED_MODELS:
+            self.retire(next(iter(self.pools.values())))
+        return self._add(self._create(Model.of(spec)))
+
+    @contextmanager
+    def using(self, pool: P) -> Iterator[P]:
+        pool.users += 1
+        try:
+            yield pool
+        finally:
+            self._leave(pool)
+
+    def retire(self, pool: P) -> asyncio.Future[None]:
+        with self.using(pool):
+            del self.pools[pool.model.identity]
+            pool.retired = True
+            return self.chore(pool.erase)
+
+    async def extend(self, pool: P, keys: Keys, kinds: Kinds, fill: Fill) -> Slots:
+        """Make the pool hold as many of the leading keys as there is room for. Returns the slots added."""
+        # Two requests that lack the same block lack the same first block, since they share all before it.
+        while len(held := pool.match(keys)) < len(keys) and (other := pool.filling.get(keys[len(held)])):
+            await other.wait()
+        if not (missing := keys[len(held) :]):
+            return held[:0]
+        done = pool.filling[missing[0]] = asyncio.Event()
+        with pool.pinned(held):
+            room = self._budget.take(pool, len(missing))
+            slots, unused, good = np.array(room.slots, np.int64), room.slots, 0
+            try:
+                await self._vacate(room.vacated)
+                good = await self._fill(pool, len(held), slots, fill)
+                pool.touch(slots, self._history.now, kinds[len(held) :][: len(slots)])
+                spare = pool.insert(missing[:good], room.slots[:good], held[-1] if len(held) else NONE)
+                unused = spare + room.slots[good:]
+            finally:
+                del pool.filling[missing[0]]
+                done.set()
+                self._budget.release(pool, len(unused))
+                self._discard(pool, unused)
+        return np.setdiff1d(slots, unused) if unused else slots
+
+    def status(self) -> TierStatus:
+        pools = self.pools.values()
+        return msgspec.structs.replace(
+            self.counts,
+            bytes=self._budget.used,
+            blocks=sum(pool.blocks for pool in pools),
+            evicted=self._budget.evicted,
+            models=sorted({pool.model.label for pool in pools if pool.blocks}),
+        )
+
+    def close(self) -> None:
+        self._chores.shutdown()
+
+    def _add(self, pool: P) -> P:
+        self.pools[pool.model.identity] = pool
+        self._budget.add(pool, pool.slot_bytes)
+        return pool
+
+    def _leave(self, pool: P) -> None:
+        pool.users -= 1
+        if pool.retired and not pool.users:
+            self._budget.remove(pool)
+            self.chore(pool.close)
+
+    async def _fill(self, pool: P, start: int, slots: Slots, fill: Fill) -> int:
+        if not len(slots):
+            return 0
+        try:
+            if not pool.is_prepared(slots):
+                await self.chore(pool.prepare, slots)
+            return await fill(start, slots)
+        except (OSError, sqlite3.Error, CapacityError) as error:
+            log.warning("blocks not stored", tier=self.name, blocks=len(slots), cause=str(error))
+            return 0
+
+    async def _vacate(self, vacated: dict[Any, list[int]]) -> None:
+        for discarded in [self._discard(cast(P, pool), slots) for pool, slots in vacated.items()]:
+            if discarded:
+                await asyncio.wait([discarded])
+
+    def _discard(self, pool: P, slots: list[int]) -> asyncio.Future[None] | None:
+        """The slots become vacant only afterwards, or the discarding could hit their next block."""
+
+        def discarded(chore: asyncio.Future[None]) -> None:
+            if error := chore.exception():
+                log.warning("room not given back", tier=self.name, cause=str(error))
+            pool.give_back(slots)
+            self._leave(pool)
+
+        if not slots:
+            return None
+        pool.users += 1
+        chore = self.chore(pool.discard, slots)
+        chore.add_done_callback(discarded)
+        return chore

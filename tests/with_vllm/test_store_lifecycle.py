@@ -1,0 +1,160 @@
+"""The connector's use of the store, against vLLM's real scheduler. Run once for each vLLM version."""
+
+import signal
+import time
+from unittest.mock import patch
+
+import pytest
+from vllm.lora.request import LoRARequest
+from vllm.utils.hashing import sha256
+from vllm.v1.core.kv_cache_utils import init_none_hash
+
+from kvd import Client
+from kvd.cli.scratch import ScratchDaemon
+from kvd.connector.identity import block_keys
+from tests.support import eventually
+from tests.with_vllm.simulated import ANSWERED, BLOCK, FAILED, prompt_of, write_model
+
+
+@pytest.fixture
+def engine(engine):
+    return lambda **options: engine(**{"store": True} | options)
+
+
+def computed(engine, prompt, **options):
+    """The prompt tokens that the engine had to run. Its model checks all the others."""
+    request = engine.run(engine.add(prompt, max_tokens=1, **options))
+    engine.settle()
+    assert request.status == ANSWERED
+    return engine.computed[request.request_id]
+
+
+@pytest.mark.parametrize(
+    ("length", "rest"), [(5, 5), (BLOCK, BLOCK), (4 * BLOCK, BLOCK), (12 * BLOCK + 3, 3)]
+)
+def test_another_engine_computes_only_the_last_block(engine, length, rest):
+    prompt = prompt_of(length)
+    assert computed(engine(), prompt) == length
+    assert computed(engine(), prompt) == rest
+
+
+def test_the_next_turn_hits_the_answer_too_whatever_the_parallelism(engine):
+    first = engine(tp=2, order="LBNHC")
+    turn = first.run(first.add(prompt_of(20), max_tokens=50))
+    first.settle()
+    assert computed(engine(), [*turn.all_token_ids, *prompt_of(10)]) == 80 - 4 * BLOCK
+
+
+def test_a_prompt_is_saved_before_its_answer_is_complete(engine):
+    first, prompt = engine(), prompt_of(50)
+    request = first.add(prompt, max_tokens=200)
+    first.step_until(
+        lambda: request.num_output_tokens >= 2 and not first.scheduler.connector.has_pending_push_work()
+    )
+    assert computed(engine(), prompt) == 2
+    first.abort(request)
+
+
+def test_only_what_the_engine_lacks_is_loaded(engine, daemon):
+    one, other, prompt = engine(), engine(), prompt_of(5 * BLOCK + 1)
+    computed(other, prompt[: 2 * BLOCK + 1])
+    computed(one, prompt)
+    before = daemon.status().operations
+    assert computed(other, prompt) == 1
+    after = daemon.status().operations
+    assert after["load"].bytes - before["load"].bytes == 3 * 3 * 2 * BLOCK * 64 * 4
+    assert after["save"].bytes == before["save"].bytes
+
+
+def test_a_prefill_engine_hits_and_then_hands_off(engine):
+    prompt, prefill, decode = prompt_of(4 * BLOCK + 5), engine(), engine(policy="fail", store=False)
+    computed(engine(), prompt)
+    assert computed(decode, prompt, params=prefill.prefill(prompt)) == 1
+    assert list(prefill.computed.values()) == [5]
+
+
+def test_a_failed_hand_off_is_not_saved(engine):
+    decode, prompt = engine(policy="fail"), prompt_of(50)
+    assert decode.run(decode.add(prompt, {"do_remote_prefill": True})).status == FAILED
+    decode.settle()
+    assert computed(engine(), prompt) == 50
+
+
+def test_a_salt_separates_tenants(engine):
+    prompt = prompt_of(50)
+    salts = ["ours", "theirs", None, "ours"]
+    assert [computed(engine(), prompt, cache_salt=salt) for salt in salts] == [50, 50, 50, 2]
+
+
+def test_other_weights_or_config_at_the_same_path_miss(engine, tmp_path):
+    prompt, changes = prompt_of(50), [{}, {"weights": b"replaced"}, {"rope_theta": 5e5}, {}]
+    engines = (engine(model=write_model(tmp_path, **change)) for change in changes)
+    assert [computed(made, prompt) for made in engines] == [50, 50, 50, 2]
+
+
+def test_an_adapter_replaced_at_the_same_path_misses(engine, tmp_path):
+    prompt, adapter = prompt_of(50), LoRARequest("tuned", 1, str(tmp_path))
+
+    def started_after(weights):
+        (tmp_path / "adapter_model.safetensors").write_bytes(weights)
+        time.sleep(0.02)
+        with patch("psutil.Process.create_time", return_value=time.time()):
+            made = engine()
+        time.sleep(0.02)
+        return made
+
+    runs = [computed(started_after(weights), prompt, lora_request=adapter) for weights in (b"1", b"1", b"2")]
+    assert runs == [50, 2, 50]
+    running = started_after(b"1")
+    (tmp_path / "adapter_model.safetensors").write_bytes(b"2")  # it may have loaded either
+    assert computed(running, prompt, lora_request=adapter) == 50
+    assert computed(engine(), prompt) == 50
+
+
+def test_keys_do_not_depend_on_the_hash_seed_or_the_version(engine, monkeypatch):
+    prompt = prompt_of(50)
+    computed(engine(), prompt)
+    monkeypatch.setenv("PYTHONHASHSEED", "7")
+    init_none_hash(sha256)
+    other = engine()
+    assert computed(other, prompt) == 2
+    other.abort(request := other.add(list(range(2 * BLOCK)), cache_salt="s"))
+    assert block_keys(request, BLOCK, b"", [], 2)[1].hex()[:16] == "ce2df7284ff2cb1a"
+
+
+def test_vllms_reset_drops_this_model_only(engine, tmp_path):
+    prompt, resetting, other_model = prompt_of(50), engine(), write_model(tmp_path, weights=b"another")
+    computed(resetting, prompt)
+    computed(engine(model=other_model), prompt)
+    assert resetting.scheduler.reset_prefix_cache(reset_connector=True)
+    assert computed(resetting, prompt) == 50
+    assert computed(engine(model=other_model), prompt) == 2
+
+
+@pytest.mark.parametrize("policy", ["fail", "recompute"])
+def test_a_load_that_fails_is_not_tried_again(engine, daemon, policy):
+    prompt, second = prompt_of(50), engine(policy=policy)
+    computed(engine(), prompt)
+    request = second.add(prompt, max_tokens=1)
+    eventually(second.scheduler.connector._prefixes._tracked[request.request_id].reservation.found.done)
+    with Client(daemon.runtime_dir) as client:
+        client.reset().result()
+    outcome = second.run(request).status, second.computed[request.request_id]
+    assert outcome == ((FAILED, 0) if policy == "fail" else (ANSWERED, 50))
+
+
+def test_blocks_under_a_delayed_save_are_not_overwritten_and_no_step_waits(engine):
+    with ScratchDaemon() as slow:
+        first, prompt = engine(daemon=slow, blocks=16), prompt_of(50)
+        request = first.add(prompt, max_tokens=150)
+        first.step_until(lambda: request.num_output_tokens)
+        slow.process.send_signal(signal.SIGSTOP)
+        first.step(2)
+        first.scheduler.running.remove(request)
+        first.scheduler._preempt_request(request, time.monotonic())
+        first.abort(request)
+        for _ in range(4):  # enough to reuse every block that is free
+            assert first.run(first.add(prompt_of(150))).status == ANSWERED
+        slow.process.send_signal(signal.SIGCONT)
+        first.settle()
+        assert computed(engine(daemon=slow), prompt) == 2
