@@ -4,7 +4,7 @@ PYTHON ?= python3
 TORCH := torch==2.13.0
 PYTEST_VLLM := .venv-vllm/bin/pytest -q --disable-warnings
 
-.PHONY: demo lint test test-vllm test-vllm-all bench clean
+.PHONY: demo lint test test-vllm test-vllm-all bench bench-store clean
 
 demo: .venv/ready
 	.venv/bin/kvd demo
@@ -27,6 +27,11 @@ test-vllm test-vllm-all: .venv-vllm/ready
 bench: .venv-peers/ready
 	.venv-peers/bin/python -m tests.benchmarks.handoff
 
+bench-store: .venv-peers/ready .venv-vllm/ready
+	.venv-peers/bin/python -m tests.benchmarks.store
+	.venv-peers/bin/python -m tests.benchmarks.large_index
+	.venv-vllm/bin/python -m tests.benchmarks.first_token
+
 clean:
 	rm -rf .venv .venv-vllm .venv-peers dist
 
@@ -44,8 +49,9 @@ clean:
 	$(@D)/bin/pip install -q --no-deps --upgrade --target $(@D)/vllm-0.36 vllm==0.36.0
 	touch $@
 
-.venv-peers/ready: pyproject.toml Makefile
+# NIXL and LMCache come without their dependencies, which include all of CUDA.
+.venv-peers/ready: pyproject.toml Makefile tests/benchmarks/requirements.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q $(TORCH) mooncake-transfer-engine-non-cuda==0.3.13 -e .
-	$(@D)/bin/pip install -q --no-deps nixl-cu12==1.5.2
+	$(@D)/bin/pip install -q $(TORCH) -r tests/benchmarks/requirements.txt -e .
+	$(@D)/bin/pip install -q --no-deps nixl-cu12==1.5.2 lmcache==0.5.7.post1
 	touch $@

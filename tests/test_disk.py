@@ -74,6 +74,15 @@ def test_what_ram_has_evicted_or_cannot_hold_comes_from_disk(allocate, start):
         assert holds(half, range(4), "b", first_head=2 * rank)
 
 
+def test_a_lookup_reads_ahead_into_ram(allocate, start):
+    daemon = start()
+    cache = allocate(daemon)
+    save(cache, "a", 8)
+    restart(daemon)
+    assert cache.lookup(keys_of("a", 8)) == 8
+    eventually(lambda: daemon.status().store.tiers["ram"].blocks == 8)
+
+
 def test_a_reservation_reads_ahead_into_ram(allocate, start):
     daemon = start()
     cache = allocate(daemon)
@@ -131,7 +140,7 @@ def test_a_damaged_block_is_a_counted_miss(allocate, start, tmp_path, damage, co
         with cache.reserve(keys) as reservation:
             assert reservation.found.result() == 2
     else:
-        with pytest.raises(TransferError, match="damaged"):
+        with pytest.raises(TransferError, match=r"damaged|does not hold"):
             loads(cache, "a", 5)
     assert (cache.lookup(keys), disk(daemon).damaged) == (2, count)
     assert loads(cache, "a", 2)

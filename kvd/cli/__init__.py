@@ -7,6 +7,7 @@ import click
 import msgspec
 
 from kvd.cli.cases import CASES
+from kvd.cli.tunables import restart_tuned
 from kvd.protocol.errors import KvdError
 from kvd.protocol.messages import TierName
 from kvd.protocol.paths import Sockets
@@ -44,6 +45,7 @@ def main() -> None:
 @click.option("--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="info")
 def serve(config_file: Path | None, runtime_dir: Path | None, log_level: str) -> None:
     """Run the daemon until SIGTERM or Ctrl-C."""
+    restart_tuned()
     from kvd.daemon import daemon
     from kvd.daemon.config import Config, load_config
     from kvd.daemon.logs import configure_logging

@@ -51,17 +51,17 @@ class Side:
 
 class KvdSide(Side):
     def __init__(self, case: Case, runtime_dir: Path) -> None:
-        client = Client(runtime_dir)
+        self.client = client = Client(runtime_dir)
         arena = client.make_arena(case.layout.nbytes)
-        self._cache = client.allocate(case.layout, model="benchmark", arena=arena)
+        self.cache = client.allocate(case.layout, model="benchmark", arena=arena)
         super().__init__(case, np.asarray(arena))
 
     def offer(self, blocks: list[int]) -> Any:
-        return self._cache.offer(blocks)
+        return self.cache.offer(blocks)
 
     def timed_pull(self, ticket: Any, blocks: list[int]) -> float:
         start = time.perf_counter()
-        self._cache.pull(ticket, blocks).result()
+        self.cache.pull(ticket, blocks).result()
         return time.perf_counter() - start
 
 

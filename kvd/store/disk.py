@@ -4,6 +4,7 @@ import fcntl
 import os
 import secrets
 import sqlite3
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -24,8 +25,6 @@ log = structlog.get_logger()
 
 _SECTOR = 4096
 _ROW_BYTES = 128  # what a block may take in the catalog
-_READ_AHEAD = 1 << 30  # bytes for one lookup
-_READ_AHEAD_STEP = 256 << 10  # the kernel cuts a larger request short
 _decode_model = Decoder[Model](Model)
 
 
@@ -63,39 +62,33 @@ class DiskPool(Pool):
             return False
         return complete and self._checksum(key, block) == self._checksums[slot]
 
-    def read_ahead(self, slots: Slots) -> None:
-        assert self._fd is not None
-        for slot in slots[: _READ_AHEAD // self._stride].tolist():
-            for offset in range(slot * self._stride, (slot + 1) * self._stride, _READ_AHEAD_STEP):
-                os.posix_fadvise(
-                    self._fd, offset, min(_READ_AHEAD_STEP, self._stride), os.POSIX_FADV_WILLNEED
-                )
-
     def _checksum(self, key: bytes, block: memoryview) -> int:
         seed = xxhash.xxh3_64_intdigest(self.model.identity.encode() + key)
         return int.from_bytes(xxhash.xxh3_64_digest(block, seed), "big", signed=True)
 
     # On the loop
 
+    @property
+    def is_open(self) -> bool:
+        return self._fd is not None
+
     def rows(self, slots: Slots) -> list[Row]:
         columns = self.records["parent"][slots], self.records["depth"][slots], self._checksums[slots]
         keys = map(self.key_in, slots.tolist())
         return list(zip(slots.tolist(), keys, *(column.tolist() for column in columns), strict=True))
 
-    def is_prepared(self, slots: Slots) -> bool:
-        return self._fd is not None
-
     # Chores
 
-    def prepare(self, slots: Slots) -> None:
+    def create(self) -> None:
+        """Make the file, before the first write."""
         if self._fd is None and not self._erased:
             self._catalog.add_pool(self._number, encode(self.model))
-            self._fd = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600)
+            self._open(os.O_CREAT)
         if self._fd is None:
             raise FileNotFoundError("the pool was reset")
 
     def reopen(self) -> None:
-        self._fd = os.open(self.path, os.O_RDWR)
+        self._open(0)
         for rows in self._catalog.rows(self._number):
             slots, keys, parents, depths, checksums = zip(*rows, strict=True)
             at = np.array(slots)
@@ -130,6 +123,15 @@ class DiskPool(Pool):
     def close(self) -> None:
         if self._fd is not None:
             os.close(self._fd)
+
+    def _open(self, flags: int) -> None:
+        fd = os.open(self.path, os.O_RDWR | flags, 0o600)
+        # Past the page cache, a read costs the processor a fraction. That takes whole sectors, and a file
+        # system that can do it.
+        if self.block_bytes == self._stride:
+            with suppress(OSError):
+                fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT)
+        self._fd = fd
 
     def _extent(self, start: int, stop: int) -> tuple[int, int]:
         return start * self._stride, (stop - start) * self._stride

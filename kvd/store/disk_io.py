@@ -24,8 +24,9 @@ log = structlog.get_logger()
 
 Share = tuple[Span, End]  # some of the model's heads, and where they are in a cache
 
-_THREADS = 4
+_THREADS = 8
 _SLICE_BYTES = 2 << 20
+_GROWTH_BYTES = 8 << 20
 _WRITES = 2**63  # the priority: behind every read
 _ONLY_SLOT = np.zeros(1, np.int64)
 
@@ -55,9 +56,14 @@ class DiskIO:
 
     async def read_into_ram(self, pool: DiskPool, keys: Keys, held: Slots, ram: RamPool, slots: Slots) -> int:
         """Returns how many leading blocks were sound."""
-        damaged = await self._each(
-            pool, len(slots), 0, lambda n: pool.read(held[n], keys[n], ram.block(slots[n]))
-        )
+        step = max(1, _GROWTH_BYTES // pool.block_bytes)
+
+        def read(n: int) -> bool:
+            if not ram.is_present(slots[n]):  # here, so that the disk works meanwhile
+                ram.make_present(slots[n : n + step].max())
+            return pool.read(held[n], keys[n], ram.block(slots[n]))
+
+        damaged = await self._each(pool, len(slots), 0, read)
         self._disown(pool, held[damaged])
         return min(damaged, default=len(slots))
 
@@ -76,10 +82,6 @@ class DiskIO:
             self._disown(pool, held[damaged])
             raise TransferError(f"{len(damaged)} of the blocks were damaged on disk; they are misses now")
 
-    async def read_ahead(self, pool: DiskPool, held: Slots) -> None:
-        """Into the page cache. One slice, so that it takes one thread: the kernel reads in the background."""
-        await self._threads.run(iter([partial(pool.read_ahead, held)]), 0)
-
     def close(self) -> None:
         self._threads.close()
 
@@ -91,6 +93,8 @@ class DiskIO:
                 pool.write(slots[n], keys[start + n], block_at(start + n))
                 return True
 
+            if not pool.is_open:
+                await self._tier.chore(pool.create)
             await self._each(pool, len(slots), _WRITES, write)
             return len(slots)
 
@@ -129,6 +133,7 @@ class DiskIO:
         arena = getattr(self._local, "arena", None)
         if arena is None or arena.nbytes < pool.block_bytes:
             arena = self._local.arena = SparseArena.create(pool.block_bytes)
+            arena.fault_in(0, arena.nbytes, fresh=True)
         return arena, np.asarray(arena)[: pool.block_bytes].data
 
 

@@ -17,7 +17,7 @@ from kvd.memory.plan import End
 from kvd.protocol.claims import Span
 from kvd.protocol.layout import Layout
 from kvd.protocol.spec import CacheSpec
-from kvd.store.index import Index, Slots
+from kvd.store.index import Index, Keys, Slots
 
 
 class Model(msgspec.Struct, frozen=True):
@@ -50,13 +50,12 @@ class Pool(Index, ABC):
         """What a block costs the tier."""
         return self.block_bytes
 
-    @abstractmethod
-    def is_prepared(self, slots: Slots) -> bool:
-        """Whether `prepare` can be skipped. Does not block."""
-
-    @abstractmethod
-    def prepare(self, slots: Slots) -> None:
-        """Get ready for these slots to be filled."""
+    async def settled_match(self, keys: Keys) -> Slots:
+        """As `match`, once the next key is not on its way in."""
+        # Two requests that lack the same block lack the same first block, since they share all before it.
+        while len(held := self.match(keys)) < len(keys) and (other := self.filling.get(keys[len(held)])):
+            await other.wait()
+        return held
 
     @abstractmethod
     def discard(self, slots: list[int]) -> None:

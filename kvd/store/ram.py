@@ -6,6 +6,7 @@ Whoever keeps that descriptor open keeps the pool for the next daemon. When nobo
 import os
 import secrets
 import struct
+import threading
 from typing import Protocol
 
 import msgspec
@@ -51,6 +52,7 @@ class RamPool(Pool):
     def __init__(self, model: Model, slots: int, arena: SparseArena, keeper: Keeper, name: str) -> None:
         super().__init__(model, np.ndarray(slots, RECORD, np.asarray(arena), _HEADER_BYTES))
         self._arena = arena
+        self._growing = threading.Lock()
         self._keeper = keeper
         self._name = name
         self._layout = msgspec.structs.replace(model.block, blocks=slots, offset=self.data_offset(slots))
@@ -70,14 +72,17 @@ class RamPool(Pool):
         super().recover_links()
         self._present = _whole_pages(self._offset(self.extent))
 
-    def is_prepared(self, slots: Slots) -> bool:
-        return self._offset(int(slots.max()) + 1) <= self._present
+    def is_present(self, slot: int) -> bool:
+        return self._offset(slot + 1) <= self._present
 
-    def prepare(self, slots: Slots) -> None:
-        if (needed := _whole_pages(self._offset(int(slots.max()) + 1))) > self._present:
-            require_memory(needed - self._present)  # others may have taken it since the daemon started
-            self._arena.fault_in(self._present, needed, fresh=True)
-            self._present = needed
+    def make_present(self, slot: int) -> None:
+        """Fault in the memory up to this slot, as huge pages. Blocks; any thread may call it."""
+        with self._growing:
+            if not self.is_present(slot):
+                needed = _whole_pages(self._offset(slot + 1))
+                require_memory(needed - self._present)  # others may have taken it since the daemon started
+                self._arena.fault_in(self._present, needed, fresh=True)
+                self._present = needed
 
     def discard(self, slots: list[int]) -> None:
         for start, stop in spans(slots):

@@ -27,7 +27,7 @@ from kvd.store.tier import Tier
 log = structlog.get_logger()
 
 _MOST_UNWRITTEN = 1024  # saves
-_MOST_READ_AHEADS = 2
+_MOST_READ_AHEADS = 64
 _NO_SLOTS = np.zeros(0, np.int64)
 
 
@@ -79,22 +79,22 @@ class Store:
         self._count(keys, in_ram, on_disk)
         kinds = self._history.asked(_hashes(spec, keys))
         pools.touch(keys, self._history.now, kinds)
-        if len(on_disk) and len(self._read_aheads) < _MOST_READ_AHEADS:
-            assert self._disk_io and pools.disk
-            self._in_background(self._read_aheads, pools, self._disk_io.read_ahead(pools.disk, on_disk))
+        if len(on_disk) and self.recovered.is_set() and len(self._read_aheads) < _MOST_READ_AHEADS:
+            pools.ram = self._ram.pool_for(spec)
+            self._in_background(self._read_aheads, pools, self._read_ahead(pools, keys, kinds))
 
     async def reserve(
         self, spec: CacheSpec, keys: Keys, answer: Callable[[int], None], seconds: float
     ) -> None:
-        """A lookup that first brings its hits from disk into RAM, so that a damaged one is a plain miss."""
+        """A lookup that answers after its read-ahead, so that a damaged block is a plain miss."""
         kinds = self._history.asked(_hashes(spec, keys))
         pools = self._existing(spec)
         in_ram, on_disk = pools.match(keys)
-        if promoting := len(on_disk) and self.recovered.is_set():
+        if reads_ahead := len(on_disk) and self.recovered.is_set():
             pools.ram = self._ram.pool_for(spec)
         with self._using(pools):
-            if promoting:
-                await self._promote(pools, keys, kinds, len(in_ram), on_disk)
+            if reads_ahead:
+                await self._read_ahead(pools, keys, kinds)
             now_in_ram, on_disk = pools.match(keys)
             self._count(keys, now_in_ram[: len(in_ram)], np.concatenate((now_in_ram[len(in_ram) :], on_disk)))
             pools.touch(keys, self._history.now, kinds)
@@ -117,6 +117,8 @@ class Store:
             pools = pins.enter_context(self._using(_Pools(ram, disk)))
 
             async def fill(start: int, slots: Slots) -> int:
+                if not ram.is_present(last := int(slots.max())):
+                    await self._ram.chore(ram.make_present, last)
                 missing = blocks[start : start + len(slots)]
                 pairs = [(source._replace(blocks=missing), ram.end(slots, heads)) for heads, source in shares]
                 await self._movers.copy(pairs, priority)
@@ -135,6 +137,8 @@ class Store:
         spec = cache.spec
         heads, layers = (spec.heads.start, spec.heads.stop), (0, spec.layout.layers)
         with cache.writing(blocks), self._using(self._existing(spec)) as pools:
+            if pools.ram and pools.disk and pools.ram.filling:
+                await pools.ram.settled_match(keys)  # rather than read the same blocks beside a read-ahead
             slots = pools.ram.find(keys) if pools.ram else np.full(len(keys), NONE)
             in_ram, rest = slots != NONE, np.flatnonzero(slots == NONE)
             disk_keys = [keys[position] for position in rest.tolist()]
@@ -199,16 +203,17 @@ class Store:
         for tier, hits in zip(self._tiers, (in_ram, on_disk), strict=False):
             tier.counts.hits += len(hits)
 
-    async def _promote(self, pools: _Pools, keys: Keys, kinds: Kinds, first: int, on_disk: Slots) -> None:
-        """`on_disk` holds the keys from position `first` on."""
+    async def _read_ahead(self, pools: _Pools, keys: Keys, kinds: Kinds) -> None:
+        """Bring into RAM what it has room for of the hits on disk."""
         ram, disk, disk_io = pools.ram, pools.disk, self._disk_io
         assert ram and disk and disk_io
+        in_ram, on_disk = pools.match(keys)
 
         async def fill(start: int, slots: Slots) -> int:
-            return await disk_io.read_into_ram(disk, keys[start:], on_disk[start - first :], ram, slots)
+            return await disk_io.read_into_ram(disk, keys[start:], on_disk[start - len(in_ram) :], ram, slots)
 
-        with ram.pinned(ram.match(keys)), disk.pinned(on_disk):
-            await self._ram.extend(ram, keys[: first + len(on_disk)], kinds, fill)
+        with ram.pinned(in_ram), disk.pinned(on_disk):
+            await self._ram.extend(ram, keys[: len(in_ram) + len(on_disk)], kinds, fill)
 
     async def _write(self, pools: _Pools, keys: Keys, kinds: Kinds, shares: list[Share]) -> None:
         """Behind the save if RAM holds all of it; else within it, straight from the caches."""

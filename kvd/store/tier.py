@@ -90,9 +90,7 @@ class Tier(ABC, Generic[P]):
 
     async def extend(self, pool: P, keys: Keys, kinds: Kinds, fill: Fill) -> Slots:
         """Make the pool hold as many of the leading keys as there is room for. Returns the slots added."""
-        # Two requests that lack the same block lack the same first block, since they share all before it.
-        while len(held := pool.match(keys)) < len(keys) and (other := pool.filling.get(keys[len(held)])):
-            await other.wait()
+        held = await pool.settled_match(keys)
         if not (missing := keys[len(held) :]):
             return held[:0]
         done = pool.filling[missing[0]] = asyncio.Event()
@@ -101,7 +99,7 @@ class Tier(ABC, Generic[P]):
             slots, unused, good = np.array(room.slots, np.int64), room.slots, 0
             try:
                 await self._vacate(room.vacated)
-                good = await self._fill(pool, len(held), slots, fill)
+                good = await self._fill(len(held), slots, fill)
                 pool.touch(slots, self._history.now, kinds[len(held) :][: len(slots)])
                 spare = pool.insert(missing[:good], room.slots[:good], held[-1] if len(held) else NONE)
                 unused = spare + room.slots[good:]
@@ -136,12 +134,10 @@ class Tier(ABC, Generic[P]):
             self._budget.remove(pool)
             self.chore(pool.close)
 
-    async def _fill(self, pool: P, start: int, slots: Slots, fill: Fill) -> int:
+    async def _fill(self, start: int, slots: Slots, fill: Fill) -> int:
         if not len(slots):
             return 0
         try:
-            if not pool.is_prepared(slots):
-                await self.chore(pool.prepare, slots)
             return await fill(start, slots)
         except (OSError, sqlite3.Error, CapacityError) as error:
             log.warning("blocks not stored", tier=self.name, blocks=len(slots), cause=str(error))

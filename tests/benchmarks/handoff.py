@@ -2,11 +2,8 @@
 
 import itertools
 import os
-import re
-from pathlib import Path
 
 import click
-from rich.console import Console
 
 from kvd.cli.benchmark import median_seconds, time_kvd, two_nodes
 from kvd.cli.cases import CASES
@@ -14,9 +11,9 @@ from kvd.cli.scratch import Worker
 from kvd.cli.show import table
 from kvd.protocol.sizes import format_size
 from tests.benchmarks.peers import MooncakeSide, NixlSide
+from tests.benchmarks.report import console, ms, private_memory
 
 PINNED, FREE = sorted(os.sched_getaffinity(0))[:2], (None, None)
-console = Console(width=120)
 
 
 def time_peer(case, side, operation, cores, options, rounds):
@@ -42,16 +39,6 @@ def best_of(case, side, setups, rounds):
 
 def nixl_setups(tcp):
     return [(PINNED, tcp, 0), (FREE, tcp, 0), (FREE, tcp, 2)]
-
-
-def private_memory(daemon):
-    """What the daemon holds beyond arenas, which are shared memory."""
-    status = Path(f"/proc/{daemon.process.pid}/status").read_text()
-    return int(re.search(r"RssAnon:\s+(\d+)", status)[1]) << 10
-
-
-def ms(seconds):
-    return f"{seconds * 1e3:.2f} ms"
 
 
 @click.command()

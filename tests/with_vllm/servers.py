@@ -23,6 +23,8 @@ TOLERANCE = 2e-3  # on log-probabilities, in float32
 
 
 class Server:
+    killed = False
+
     def __init__(self, module, *arguments, **env):
         port = free_port_pair()
         self.url = f"http://127.0.0.1:{port}"
@@ -58,7 +60,8 @@ class Server:
         return response.json()
 
     def kill(self):
-        if self.process.returncode is None:
+        if not self.killed:
+            self.killed = True
             with suppress(ProcessLookupError):
                 os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()
@@ -67,13 +70,18 @@ class Server:
         return self
 
     def __exit__(self, *_):
+        self.process.terminate()  # so that vLLM removes its files from /dev/shm
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(20)
         self.kill()
         self.directory.cleanup()
 
 
 class Engine(Server):
-    def __init__(self, daemon=None, role="kv_both", policy="recompute", *, model=SMOL, tp=1, arguments=()):
-        env = {
+    def __init__(
+        self, daemon=None, role="kv_both", policy="recompute", *, model=SMOL, tp=1, arguments=(), **env
+    ):
+        env |= {
             "VLLM_CPU_KVCACHE_SPACE": "1",
             "VLLM_NO_USAGE_STATS": "1",
             "VLLM_HOST_IP": "127.0.0.1",
