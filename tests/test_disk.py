@@ -199,6 +199,19 @@ def test_a_full_disk_drops_saves_counts_them_and_recovers(allocate, start):
     assert loads(cache, "c", 8)
 
 
+def test_a_damaged_schema_empties_the_tier(allocate, start, tmp_path):
+    daemon, index = start(), tmp_path / "store/index.sqlite"
+    cache = allocate(daemon)
+    save(cache, "a", 3)
+    daemon.stop()
+    index.write_bytes(index.read_bytes().replace(b"parent", b"pbrent"))
+    daemon.start()
+    assert cache.lookup(keys_of("a", 3)) == 0
+    save(cache, "a", 3)
+    restart(daemon)
+    assert loads(cache, "a", 3)
+
+
 def test_nothing_from_before_a_reset_hits_after_it(allocate, start, tmp_path):
     daemon = start(256, BIG)
     cache, resetter = allocate(daemon, BIG), allocate(daemon).client

@@ -209,6 +209,15 @@ def test_a_save_outlives_its_worker(allocate, start_store):
     assert loads(cache, "a", 64)
 
 
+def test_a_save_outlives_its_closed_cache(allocate):
+    reader = allocate()
+    for round in range(50):
+        cache = reader.client.allocate(LAYOUT, model="m")
+        saving = cache.save([b"closed %d" % round], [0])
+        cache.close()
+        assert saving.result() == 1
+
+
 def test_reset_by_model_spares_the_others(allocate, start_store):
     daemon = start_store(16)
     one, other = allocate(daemon, model="digest", label="llama"), allocate(daemon)

@@ -1,20 +1,20 @@
 """Which weights a LoRA adapter has. Its name and path do not say, as its files may be replaced."""
 
+from contextlib import suppress
 from pathlib import Path
 
-import psutil
 from vllm.logger import init_logger
 from vllm.lora.request import LoRARequest
 
-from kvd.connector.identity import files_digest
+from kvd.connector.identity import changed_since, files_digest
 
 log = init_logger("vllm.kvd")
 
 
 class Adapters:
-    def __init__(self) -> None:
-        self._started = psutil.Process().create_time()
-        self._digests: dict[tuple[int, int], bytes] = {}
+    def __init__(self, started: float) -> None:
+        self._started = started
+        self._first_seen: dict[str, tuple[int, bytes]] = {}  # by path: its directory's inode, and the digest
         self._warned: set[str] = set()
 
     def identity(self, adapter: LoRARequest | None) -> bytes | None:
@@ -25,19 +25,19 @@ class Adapters:
         """
         if adapter is None:
             return b""
-        path = Path(adapter.lora_path).expanduser()
-        try:
-            files = sorted(path.glob("adapter_*"))
-            changed = max(stat.st_ctime for each in (path, *files) for stat in (each.stat(), each.lstat()))
-            if files and changed < self._started:
-                where = path.stat().st_dev, path.stat().st_ino
-                digest = self._digests.get(where) or files_digest(files).encode()
-                return self._digests.setdefault(where, digest)
-        except OSError:
-            pass
+        with suppress(OSError, RuntimeError, ValueError):
+            path = Path(adapter.lora_path).expanduser()
+            files, inode = sorted(path.glob("adapter_*")), path.stat().st_ino
+            if files and not changed_since(self._started, [path, *files]):
+                if adapter.lora_path not in self._first_seen:
+                    self._first_seen[adapter.lora_path] = inode, files_digest(files).encode()
+                first_inode, digest = self._first_seen[adapter.lora_path]
+                if inode == first_inode:  # else a directory above it was swapped
+                    return digest
         if adapter.lora_path not in self._warned:
             self._warned.add(adapter.lora_path)
             log.warning(
-                "kvd's store skips the adapter %r: it is not a directory older than this engine", str(path)
+                "kvd's store skips the adapter %r: it is not a directory older than this engine",
+                adapter.lora_path,
             )
         return None

@@ -38,10 +38,15 @@ class KvdConnector(KVConnectorBase_V1):
             block_size, _ = resolve_kv_cache_block_sizes(kv_cache_config, vllm_config)
             stores = options.store and prefixes_can_be_reused(vllm_config, kv_cache_config)
             self._handoffs = Handoffs(vllm_config, block_size, self._client)
-            self._prefixes = Prefixes(vllm_config, block_size, self._client, enabled=stores)
+            self._prefixes = Prefixes(vllm_config, block_size, self._client, options, enabled=stores)
             self._loads: list[HandoffLoad | StoreLoad] = []
         else:
             self._worker = WorkerSide(vllm_config, kv_cache_config, options, self._client)
+
+    @property
+    def has_unordered_loads(self) -> bool:
+        """In every role, since producers load from the store."""
+        return True
 
     def shutdown(self) -> None:
         self._client.close(keep_offers=True)  # hand-offs outlive the engine
@@ -56,7 +61,7 @@ class KvdConnector(KVConnectorBase_V1):
 
     def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
-        self._prefixes.manager = kv_cache_manager
+        self._prefixes.bind(kv_cache_manager)
 
     def on_new_request(self, request: Request) -> None:
         self._handoffs.admit(request)
@@ -78,7 +83,8 @@ class KvdConnector(KVConnectorBase_V1):
         load: HandoffLoad | StoreLoad | None = None
         if self._handoffs.expects(request):
             load = self._handoffs.allocated(request, blocks.get_block_ids()[0], num_external_tokens)
-        if load := load or self._prefixes.allocated(request, num_external_tokens):
+        from_store = self._prefixes.allocated(request, 0 if load else num_external_tokens)
+        if load := load or from_store:
             self._loads.append(load)
 
     def get_external_cache_hit_sources(self, request: Request, num_external_tokens: int) -> dict[Any, int]:

@@ -48,12 +48,24 @@ def files_digest(files: list[Path]) -> str:
     return digest.hexdigest()
 
 
+def changed_since(started: float, files: list[Path]) -> bool:
+    """If so, an engine that started then may have loaded other contents than the files hold now."""
+    links = {parent for file in files for parent in file.absolute().parents if parent.is_symlink()}
+    stats = [*(file.stat() for file in files), *(each.lstat() for each in (*files, *links))]
+    return any(stat.st_ctime >= started for stat in stats)
+
+
+def weight_files(model: ModelConfig) -> list[Path]:
+    path = Path(model.model)
+    return [path] if path.is_file() else sorted(p for p in path.glob("*") if p.suffix in _WEIGHT_SUFFIXES)
+
+
 def weights_identity(model: ModelConfig) -> str:
     """A hub's commit, or the contents of local files: a path says nothing, as files are replaced under it."""
     path = Path(model.model)
     if commit := None if path.exists() else getattr(model.revision, "resolved", None):
         return f"{model.model}@{commit}"
-    files = [path] if path.is_file() else sorted(p for p in path.glob("*") if p.suffix in _WEIGHT_SUFFIXES)
+    files = weight_files(model)
     if not files:
         raise ConfigError(
             f"kvd cannot tell which weights {model.model_weights or model.model} holds; name them with "

@@ -48,6 +48,9 @@ def prefixes_can_be_reused(config: VllmConfig, cache_config: KVCacheConfig) -> b
     """Not where a token's KV depends on the tokens after it."""
     (group,) = cache_config.kv_cache_groups
     return bool(config.model_config.is_prefix_caching_supported) and not (
-        getattr(getattr(group, "kv_cache_spec", None), "non_causal", False)  # as vLLM 0.32 marks it
+        (
+            config.speculative_config and config.speculative_config.use_eagle()
+        )  # its drafter looks a token ahead
+        or getattr(getattr(group, "kv_cache_spec", None), "non_causal", False)  # as vLLM 0.32 marks it
         or "PrefixLM" in str(config.scheduler_config.scheduler_cls)  # and 0.36
     )

@@ -114,8 +114,8 @@ class Requests:
             case Free():
                 self._own(session, request.handle)
                 session.handles.remove(request.handle)
-                self._caches.detach(request.handle)
-                self._end(session, request, None)
+                # After the requests before it have started, and pinned the cache.
+                asyncio.get_running_loop().call_soon(self._free, session, request)
 
     def _own(self, session: Session, handle: str) -> ServedCache:
         # Only the owner learns when the writing has stopped, so only it may ask for any.
@@ -137,6 +137,10 @@ class Requests:
     async def _load(self, cache: ServedCache, request: Load) -> _Done:
         blocks = unpack_blocks(request.blocks)
         return _Done(nbytes=await self._store.load(cache, request.keys, blocks, request.priority))
+
+    def _free(self, session: Session, request: Free) -> None:
+        self._caches.detach(request.handle)
+        self._end(session, request, None)
 
     async def _reset(self, request: Reset) -> _Done:
         blocks = await self._store.reset(request.tier, request.model)

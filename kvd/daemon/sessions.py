@@ -60,6 +60,9 @@ class Sessions:
         self._goodbye = DaemonDeadError(why)
         for session in self.by_token.values():
             self._dismiss(session)
+        for session in self._serving:  # also the saves of clients that have left
+            for task in session.tasks.values():
+                task.cancel()
         await asyncio.gather(*self._serving.values(), return_exceptions=True)
 
     def _dismiss(self, session: Session) -> None:

@@ -40,6 +40,8 @@ class Budget:
     def take(self, index: Index, count: int) -> Room:
         """Up to `count` slots: fewer if what is left is pinned."""
         size, room = self._slot_bytes[index], Room()
+        if size > self.capacity:  # it would evict everything, in vain
+            count = 0
         victims: list[tuple[Index, int]] = []
         while True:
             vacant = min(count - len(room.slots), max(0, self.capacity - self.used) // size, index.vacancies)

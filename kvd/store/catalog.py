@@ -16,10 +16,9 @@ log = structlog.get_logger()
 
 FORMAT = 1
 Row = tuple[int, bytes, int, int, int]  # slot, key, parent's slot, depth, checksum
+_SETTINGS = "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_size_limit = 0; PRAGMA synchronous = FULL;"
 _SCHEMA = f"""
     PRAGMA journal_mode = WAL;
-    PRAGMA journal_size_limit = 0;
-    PRAGMA synchronous = FULL;
     CREATE TABLE IF NOT EXISTS pools (id INTEGER PRIMARY KEY, model BLOB NOT NULL);
     CREATE TABLE IF NOT EXISTS blocks (
         pool INTEGER, slot INTEGER, key BLOB NOT NULL,
@@ -30,37 +29,60 @@ _SCHEMA = f"""
 """
 
 
-def is_damage(error: sqlite3.Error) -> bool:
-    return getattr(error, "sqlite_errorname", "").startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB"))
+_NO_ROOM = ("SQLITE_FULL", "SQLITE_IOERR")
+_OF_THE_MACHINE = (*_NO_ROOM, "SQLITE_BUSY", "SQLITE_CANTOPEN", "SQLITE_PERM", "SQLITE_NOMEM")
+FAILURES = sqlite3.Error, UnicodeError  # the latter from a message that quotes a damaged schema
+
+
+def _is(error: Exception, kinds: tuple[str, ...]) -> bool:
+    return getattr(error, "sqlite_errorname", "").startswith(kinds)
 
 
 class Catalog:
     def __init__(self, path: Path) -> None:
         self._path = path
+        path.touch(0o600)
         try:
-            self._open()
-        except sqlite3.Error as error:
-            if not is_damage(error):
-                raise ConfigError(f"cannot open {path}: {error}") from None
+            found = self._connect(path)
+        except FAILURES as error:
             self.start_afresh(error)
-
-    def _open(self) -> None:
-        self._path.touch(0o600)
-        self._db = sqlite3.connect(self._path, check_same_thread=False)
-        (found,) = self._db.execute("PRAGMA user_version").fetchone()
-        if found not in (0, FORMAT):
+            return
+        if found == 0:
+            self._create()
+        elif found != FORMAT:
             raise ConfigError(
-                f"{self._path.parent} has store format {found}, and this kvd reads format {FORMAT}: "
+                f"{path.parent} has store format {found}, and this kvd reads format {FORMAT}: "
                 "upgrade kvd, or delete that directory"
             )
-        self._db.executescript(_SCHEMA)
 
     def start_afresh(self, cause: Exception) -> None:
+        """Unless the fault is the machine's rather than the file's."""
+        if _is(cause, _OF_THE_MACHINE):
+            raise ConfigError(f"cannot read {self._path}: {cause}")
         log.error("the disk tier's index is damaged, so the tier starts empty", cause=str(cause))
         self._db.close()
         for file in self._path.parent.glob(f"{self._path.name}*"):
             file.unlink()
-        self._open()
+        self._path.touch(0o600)
+        self._connect(self._path)
+        self._create()
+
+    def _connect(self, path: Path | str) -> int:
+        """Returns the format. Writes nothing, so that it works on a full disk."""
+        self._db = sqlite3.connect(path, check_same_thread=False)
+        self._db.executescript(_SETTINGS)
+        return int(self._db.execute("PRAGMA user_version").fetchone()[0])
+
+    def _create(self) -> None:
+        try:
+            self._db.executescript(_SCHEMA)
+        except sqlite3.Error as error:
+            if not _is(error, _NO_ROOM):
+                raise ConfigError(f"cannot write {self._path}: {error}") from None
+            log.error("no room for the disk tier's index: the tier will not outlast this daemon")
+            self._db.close()
+            self._connect(":memory:")
+            self._db.executescript(_SCHEMA)
 
     def pools(self) -> list[tuple[int, bytes]]:
         return self._db.execute("SELECT id, model FROM pools").fetchall()

@@ -15,7 +15,7 @@ from kvd.memory import libc
 from kvd.protocol import limits
 from kvd.protocol.codec import Decoder, encode
 from kvd.protocol.errors import ConfigError
-from kvd.store.catalog import Catalog, Row, is_damage
+from kvd.store.catalog import FAILURES, Catalog, Row
 from kvd.store.history import History
 from kvd.store.index import RECORD, Slots
 from kvd.store.pool import Model, Pool, spans
@@ -117,8 +117,9 @@ class DiskPool(Pool):
 
     def erase(self) -> None:
         self._erased = True
-        self.path.unlink(missing_ok=True)  # first, as this works on a full disk too
-        self._catalog.remove_pool(self._number)
+        self.path.unlink(missing_ok=True)
+        with suppress(sqlite3.Error):  # as on a full disk. The next start drops the rows of a missing file.
+            self._catalog.remove_pool(self._number)
 
     def close(self) -> None:
         if self._fd is not None:
@@ -149,8 +150,12 @@ class DiskTier(Tier[DiskPool]):
         self._directory = parent / "store"
         try:
             self._directory.mkdir(0o700, parents=True, exist_ok=True)
-            self._directory.chmod(0o700)
-            self._lock = os.open(self._directory, os.O_RDONLY)
+            self._lock = os.open(self._directory, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            if os.fstat(self._lock).st_uid != os.geteuid():
+                raise ConfigError(
+                    f"{self._directory} belongs to another user, who could read all that is stored"
+                )
+            os.fchmod(self._lock, 0o700)
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self._catalog = Catalog(self._directory / "index.sqlite")
         except BlockingIOError:
@@ -177,9 +182,7 @@ class DiskTier(Tier[DiskPool]):
                 pool = self._reopen_one(number, described)
                 if pool is None or pools.setdefault(pool.model.identity, pool) is not pool:
                     self._catalog.remove_pool(number)
-        except sqlite3.Error as error:
-            if not is_damage(error):
-                raise
+        except FAILURES as error:
             while pools:
                 pools.popitem()[1].close()
             self._catalog.start_afresh(error)

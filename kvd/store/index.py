@@ -9,6 +9,7 @@
 There is no Python object for a block but its key and its slot number.
 """
 
+import heapq
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -38,7 +39,7 @@ class Index:
         self.times = np.zeros(len(records), np.uint32)
         self.kinds = np.zeros(len(records), np.uint8)
         self._shards: list[dict[bytes, int]] = [{} for _ in range(_SHARDS)]
-        self._free: list[int] = []
+        self._free: list[int] = []  # a heap: the lowest slots first, which need no new memory
         self.extent = 0  # slots from here on have never been used
         self.blocks = 0
 
@@ -75,14 +76,15 @@ class Index:
             self.references[slots] -= 1
 
     def take_vacant(self, count: int) -> list[int]:
-        slots = [self._free.pop() for _ in range(min(count, len(self._free)))]
+        slots = [heapq.heappop(self._free) for _ in range(min(count, len(self._free)))]
         fresh = range(self.extent, self.extent + count - len(slots))
         self.references[fresh.start : fresh.stop] = 1
         self.extent = fresh.stop
         return [*slots, *fresh]
 
     def give_back(self, slots: list[int]) -> None:
-        self._free += slots
+        for slot in slots:
+            heapq.heappush(self._free, slot)
 
     def insert(self, keys: Keys, slots: list[int], parent: int) -> list[int]:
         """Enter a chain of filled slots under `parent`. Returns those not needed, their key being held."""
@@ -139,7 +141,7 @@ class Index:
         self._parents[held] = np.where(linked, parents, NONE)
         vacant = self._lengths[: self.extent] == 0
         self.references[: self.extent] = np.bincount(parents[linked], minlength=self.extent) + vacant
-        self._free = np.flatnonzero(vacant)[::-1].tolist()
+        self._free = np.flatnonzero(vacant).tolist()
 
     def recover_keys(self) -> Iterator[None]:
         """The second half, in short steps. Lookups may run between them, but no insert or eviction."""

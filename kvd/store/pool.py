@@ -50,12 +50,11 @@ class Pool(Index, ABC):
         """What a block costs the tier."""
         return self.block_bytes
 
-    async def settled_match(self, keys: Keys) -> Slots:
-        """As `match`, once the next key is not on its way in."""
-        # Two requests that lack the same block lack the same first block, since they share all before it.
-        while len(held := self.match(keys)) < len(keys) and (other := self.filling.get(keys[len(held)])):
-            await other.wait()
-        return held
+    async def next_to_land(self, keys: Keys) -> Slots:
+        """As `match`, but if the first key is on its way in, after that has ended."""
+        if keys and (landing := self.filling.get(keys[0])):
+            await landing.wait()
+        return self.match(keys)
 
     @abstractmethod
     def discard(self, slots: list[int]) -> None:

@@ -28,6 +28,7 @@ log = structlog.get_logger()
 
 _MOST_UNWRITTEN = 1024  # saves
 _MOST_READ_AHEADS = 64
+_READ_AHEAD_STEP, _MOST_READ_AHEAD_STEPS = 64 << 20, 16  # a load can start on each step that has landed
 _NO_SLOTS = np.zeros(0, np.int64)
 
 
@@ -75,12 +76,17 @@ class Store:
     def lookup(self, spec: CacheSpec, keys: Keys, answer: Callable[[int], None]) -> None:
         pools = self._existing(spec)
         in_ram, on_disk = pools.match(keys)
-        answer(len(in_ram) + len(on_disk))  # first, since the rest takes as long again
+        if (
+            reads_ahead := len(on_disk)
+            and self.recovered.is_set()
+            and len(self._read_aheads) < _MOST_READ_AHEADS
+        ):
+            pools.ram = self._ram.pool_for(spec)
+        answer(len(in_ram) + len(on_disk))  # now, since the rest takes as long again
         self._count(keys, in_ram, on_disk)
         kinds = self._history.asked(_hashes(spec, keys))
         pools.touch(keys, self._history.now, kinds)
-        if len(on_disk) and self.recovered.is_set() and len(self._read_aheads) < _MOST_READ_AHEADS:
-            pools.ram = self._ram.pool_for(spec)
+        if reads_ahead:
             self._in_background(self._read_aheads, pools, self._read_ahead(pools, keys, kinds))
 
     async def reserve(
@@ -137,23 +143,30 @@ class Store:
         spec = cache.spec
         heads, layers = (spec.heads.start, spec.heads.stop), (0, spec.layout.layers)
         with cache.writing(blocks), self._using(self._existing(spec)) as pools:
-            if pools.ram and pools.disk and pools.ram.filling:
-                await pools.ram.settled_match(keys)  # rather than read the same blocks beside a read-ahead
-            slots = pools.ram.find(keys) if pools.ram else np.full(len(keys), NONE)
+            ram, disk = pools.ram, pools.disk
+            slots = ram.find(keys) if ram else np.full(len(keys), NONE)
             in_ram, rest = slots != NONE, np.flatnonzero(slots == NONE)
-            disk_keys = [keys[position] for position in rest.tolist()]
-            on_disk = pools.disk.find(disk_keys) if pools.disk else slots[rest]
+            rest_keys = [keys[position] for position in rest.tolist()]
+            on_disk = disk.find(rest_keys) if disk else slots[rest]
             if len(absent := rest[on_disk == NONE]):
                 raise TransferError(f"the store does not hold key {absent[0]} of these {len(keys)}")
-            with _pinned(pools.ram, slots[in_ram]), _pinned(pools.disk, on_disk):
-                if pools.ram:
-                    pools.ram.times[slots[in_ram]] = self._history.now
-                    pair = pools.ram.end(slots[in_ram], heads), cache.end(blocks[in_ram], layers, heads)
-                    await self._movers.copy([pair], priority)
-                if pools.disk and self._disk_io:
-                    pools.disk.times[on_disk] = self._history.now
-                    share = heads, cache.end(blocks[rest], layers, heads)
-                    await self._disk_io.read_into_cache(pools.disk, disk_keys, on_disk, share, priority)
+            target, done = cache.end(blocks[rest], layers, heads), 0
+            with _pinned(disk, on_disk):
+                if ram:
+                    await self._copy_out(
+                        ram, slots[in_ram], (heads, target._replace(blocks=blocks[in_ram])), priority
+                    )
+                # Follow a read-ahead as its blocks land, rather than read them a second time.
+                while ram and len(landed := await ram.next_to_land(rest_keys[done:])):
+                    part = target._replace(blocks=target.blocks[done : done + len(landed)])
+                    await self._copy_out(ram, landed, (heads, part), priority)
+                    done += len(landed)
+                if disk and self._disk_io:
+                    disk.times[on_disk] = self._history.now
+                    share = heads, target._replace(blocks=target.blocks[done:])
+                    await self._disk_io.read_into_cache(
+                        disk, rest_keys[done:], on_disk[done:], share, priority
+                    )
         return len(blocks) * spec.layout.block_bytes
 
     async def reset(self, tier_name: TierName | None, model: str | None) -> int:
@@ -203,6 +216,12 @@ class Store:
         for tier, hits in zip(self._tiers, (in_ram, on_disk), strict=False):
             tier.counts.hits += len(hits)
 
+    async def _copy_out(self, ram: RamPool, slots: Slots, share: Share, priority: int) -> None:
+        heads, target = share
+        ram.times[slots] = self._history.now
+        with ram.pinned(slots):
+            await self._movers.copy([(ram.end(slots, heads), target)], priority)
+
     async def _read_ahead(self, pools: _Pools, keys: Keys, kinds: Kinds) -> None:
         """Bring into RAM what it has room for of the hits on disk."""
         ram, disk, disk_io = pools.ram, pools.disk, self._disk_io
@@ -212,8 +231,13 @@ class Store:
         async def fill(start: int, slots: Slots) -> int:
             return await disk_io.read_into_ram(disk, keys[start:], on_disk[start - len(in_ram) :], ram, slots)
 
+        step = max(_READ_AHEAD_STEP // disk.block_bytes, len(on_disk) // _MOST_READ_AHEAD_STEPS, 1)
         with ram.pinned(in_ram), disk.pinned(on_disk):
-            await self._ram.extend(ram, keys[: len(in_ram) + len(on_disk)], kinds, fill)
+            for read in range(0, len(on_disk), step):
+                wanted = keys[: len(in_ram) + min(read + step, len(on_disk))]
+                await self._ram.extend(ram, wanted, kinds, fill)
+                if not len(ram.match(wanted[-1:])):
+                    break
 
     async def _write(self, pools: _Pools, keys: Keys, kinds: Kinds, shares: list[Share]) -> None:
         """Behind the save if RAM holds all of it; else within it, straight from the caches."""

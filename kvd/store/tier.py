@@ -90,7 +90,9 @@ class Tier(ABC, Generic[P]):
 
     async def extend(self, pool: P, keys: Keys, kinds: Kinds, fill: Fill) -> Slots:
         """Make the pool hold as many of the leading keys as there is room for. Returns the slots added."""
-        held = await pool.settled_match(keys)
+        # Two requests that lack the same block lack the same first block, since they share all before it.
+        while len(held := pool.match(keys)) < len(keys) and (other := pool.filling.get(keys[len(held)])):
+            await other.wait()
         if not (missing := keys[len(held) :]):
             return held[:0]
         done = pool.filling[missing[0]] = asyncio.Event()

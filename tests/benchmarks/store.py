@@ -114,7 +114,7 @@ def uncache(path):
 
 def time_plain_read(path, direct):
     buffer = np.asarray(HostArena.create(2 << 20))
-    with open(os.open(path, os.O_RDONLY | os.O_DIRECT * direct), "rb", buffering=0) as file:
+    with os.fdopen(os.open(path, os.O_RDONLY | os.O_DIRECT * direct), "rb", buffering=0) as file:
         start = time.perf_counter()
         for _ in range(LARGE.nbytes // len(buffer)):
             assert file.readinto(buffer) == len(buffer)

@@ -8,6 +8,7 @@ import itertools
 import json
 import pickle
 import random
+import time
 import zlib
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -121,12 +122,14 @@ class SimulatedEngine:
         blocks=48,
         order="LBHNC",
         store=False,
+        started=None,
     ):
         config = vllm_config(model, daemon.runtime_dir, role, policy, tp, store=store)
         config.cache_config.num_gpu_blocks = blocks
         caches = cache_config(blocks, tp)
         self.ranks = [self._rank(config, caches, rank, order) for rank in range(tp)]
-        self.scheduler = Scheduler(config, caches, StructuredOutputManager(config), block_size=BLOCK)
+        with patch("psutil.Process.create_time", return_value=started or time.time()):
+            self.scheduler = Scheduler(config, caches, StructuredOutputManager(config), block_size=BLOCK)
         connector = self.scheduler.connector
         connector.set_xfer_handshake_metadata_pp_aware(
             {(0, n): rank.connector.get_handshake_metadata() for n, rank in enumerate(self.ranks)}

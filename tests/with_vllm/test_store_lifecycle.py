@@ -2,7 +2,6 @@
 
 import signal
 import time
-from unittest.mock import patch
 
 import pytest
 from vllm.lora.request import LoRARequest
@@ -80,6 +79,12 @@ def test_a_failed_hand_off_is_not_saved(engine):
     assert computed(engine(), prompt) == 50
 
 
+def test_a_failed_hand_off_is_followed_by_no_second_load(engine):
+    decode, prompt = engine(blocks=12), prompt_of(6 * BLOCK + 2)  # the pool holds it once, but not twice
+    computed(engine(), prompt)
+    assert computed(decode, prompt, params={"do_remote_prefill": True}) == len(prompt)
+
+
 def test_a_salt_separates_tenants(engine):
     prompt = prompt_of(50)
     salts = ["ours", "theirs", None, "ours"]
@@ -97,9 +102,7 @@ def test_an_adapter_replaced_at_the_same_path_misses(engine, tmp_path):
 
     def started_after(weights):
         (tmp_path / "adapter_model.safetensors").write_bytes(weights)
-        time.sleep(0.02)
-        with patch("psutil.Process.create_time", return_value=time.time()):
-            made = engine()
+        made = engine()
         time.sleep(0.02)
         return made
 
@@ -109,6 +112,47 @@ def test_an_adapter_replaced_at_the_same_path_misses(engine, tmp_path):
     (tmp_path / "adapter_model.safetensors").write_bytes(b"2")  # it may have loaded either
     assert computed(running, prompt, lora_request=adapter) == 50
     assert computed(engine(), prompt) == 50
+
+
+def test_an_adapter_swapped_through_a_link_above_it_misses(engine, tmp_path):
+    for version in "12":
+        (tmp_path / version / "a").mkdir(parents=True)
+        (tmp_path / version / "a/adapter_model.bin").write_text(version)
+    (tmp_path / "current").symlink_to("1")
+    prompt, adapter, running = prompt_of(50), LoRARequest("a", 1, f"{tmp_path}/current/a"), engine()
+    time.sleep(0.02)
+    (tmp_path / "current").unlink()
+    (tmp_path / "current").symlink_to("2")
+    computed(running, prompt, lora_request=adapter)  # with either version
+    assert computed(engine(), prompt, lora_request=adapter) == 50
+    assert computed(running, prompt, lora_request=LoRARequest("b", 2, "~nobody at all/a")) == 50
+
+
+def test_weights_replaced_while_an_engine_starts_are_not_shared(engine, tmp_path):
+    prompt, started = prompt_of(50), time.time() - 1
+    computed(engine(model=write_model(tmp_path), started=started), prompt)
+    assert computed(engine(model=tmp_path), prompt) == 50
+
+
+def test_vllm_can_reset_its_own_cache_under_a_save_and_then_hits_the_store(engine):
+    only, prompt = engine(), prompt_of(50)
+    only.run(only.add(prompt, max_tokens=1))
+    assert only.scheduler.reset_prefix_cache(reset_running_requests=True)
+    assert computed(only, prompt) == 2
+    only.run(only.add([*prompt, *prompt], max_tokens=1))
+    assert only.scheduler.reset_prefix_cache(reset_connector=True)
+    assert computed(only, prompt) == 50
+
+
+def test_a_stalled_save_leaves_the_engine_half_of_its_blocks(engine):
+    with ScratchDaemon() as slow:
+        only = engine(daemon=slow, blocks=16)
+        request = only.add(prompt_of(200), max_tokens=2)
+        only.step_until(lambda: request.num_output_tokens)
+        slow.process.send_signal(signal.SIGSTOP)
+        assert only.run(only.add(prompt_of(100))).status == ANSWERED
+        slow.process.send_signal(signal.SIGCONT)
+        only.settle()
 
 
 def test_keys_do_not_depend_on_the_hash_seed_or_the_version(engine, monkeypatch):
