@@ -80,14 +80,18 @@ class Receiver:
             )
         )
         claimed.heads = grant.heads
-        cleanup.callback(asyncio.create_task(self._renew(first, claimed.token, grant.lease)).cancel)
+
+        def start_renewing() -> None:
+            cleanup.callback(asyncio.create_task(self._renew(first, claimed.token, grant.lease)).cancel)
+
+        # Most pulls are over long before that, and a timer is cheaper than a task.
+        timer = asyncio.get_running_loop().call_later(grant.lease / _RENEWALS_PER_LEASE, start_renewing)
+        cleanup.callback(timer.cancel)
         return claimed
 
     async def _renew(self, shard: Shard, token: str | None, lease: float) -> None:
         """A peer that cannot be reached is tried for as long as its offer may last."""
         deadline = time.monotonic() + lease
-        if token:  # the claim itself has just renewed it
-            await asyncio.sleep(lease / _RENEWALS_PER_LEASE)
         while True:
             try:
                 lease = await (await self._source_of(shard)).renew(shard.secret, token)

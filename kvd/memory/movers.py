@@ -39,7 +39,7 @@ class Movers:
 
     def slice_bytes(self, total: int) -> int:
         """Enough slices to occupy every thread, none so long that an urgent transfer waits for it."""
-        return min(max(total // (2 * len(self._threads)), 2 << 20), 8 << 20)
+        return min(max(total // len(self._threads), 2 << 20), 8 << 20)
 
     async def copy(self, pairs: list[tuple[End, End]], priority: int) -> None:
         """Each pair is a source and a target of one shape."""
