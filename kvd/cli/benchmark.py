@@ -25,7 +25,7 @@ from kvd.protocol.errors import TransferError
 from kvd.protocol.sizes import format_size
 
 TimedMove = Callable[[list[int], list[int]], float]
-_WARM_UP_ROUNDS = 2
+_WARM_UP_ROUNDS = 5
 
 
 class Side:

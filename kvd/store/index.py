@@ -27,7 +27,7 @@ RECORD = np.dtype(
     [("key", "u1", KEY_BYTES), ("parent", "<i4"), ("depth", "<i4"), ("length", "u1")], align=True
 )
 _SHARDS = 256  # a dict of a million keys would stall the loop each time it is resized
-_RECOVERY_STEP = 1024
+_RECOVERY_STEP = 2048
 
 
 class Index:

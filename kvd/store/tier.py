@@ -62,7 +62,7 @@ class Tier(ABC, Generic[P]):
             await self.chore(pool.recover_links)
             self._add(pool)
             for _ in pool.recover_keys():
-                await asyncio.sleep(0)
+                await asyncio.sleep(0.001)  # a real pause, or other threads would hardly get the GIL
         for pool in list(self.pools.values())[:1]:  # the capacity may be lower than it was
             await self._vacate(self._budget.take(pool, 0).vacated)
 

@@ -55,7 +55,7 @@ def restart(daemon, cache, prefixes, shown, tier):
     shown.add_row(
         f"restart, {tier}: serving after", f"{serving:.2f} s; all blocks found after {recovered:.2f} s"
     )
-    shown.add_row("  lookups meanwhile", spread(times))
+    shown.add_row("  lookups meanwhile", spread(times) if times else "none: it had recovered already")
 
 
 def in_ram(shown):
