@@ -76,7 +76,7 @@ def test_raw_nonsense(daemon, name):
                 socket.AF_UNIX, socket.SOCK_SEQPACKET if name == "memory" else socket.SOCK_STREAM
             )
             raw.connect(str(getattr(Sockets(daemon.runtime_dir), name)))
-        with raw, suppress(ConnectionError):
+        with raw, suppress(OSError):  # it may hang up at any point
             raw.sendall(data)
             raw.shutdown(socket.SHUT_WR)
             while raw.recv(4096):  # until the daemon hangs up

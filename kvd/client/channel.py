@@ -71,8 +71,8 @@ class Channel:
                 return
             call.aborted = True
             if call.request.id not in self._unsent:
-                assert self._connection
-                self._connection.send_abort(call)
+                if self._connection:  # else the daemon has just gone, and the call is about to fail
+                    self._connection.send_abort(call)
                 return
             self._forget(call)
         call.finish(AbortedError("the request was aborted"))
