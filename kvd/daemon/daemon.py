@@ -17,6 +17,7 @@ import zmq
 
 from kvd.daemon import doors, runtime
 from kvd.daemon.config import Config
+from kvd.daemon.journal import Journal
 from kvd.daemon.peering import peer_settings
 from kvd.daemon.requests import Requests
 from kvd.daemon.sessions import Sessions
@@ -83,7 +84,10 @@ class Daemon:
         self._store = open_store(config.store, movers)
         parts.push_async_callback(self._store.close, _FLUSH_SECONDS)
         receiver = Receiver(self._source_of, config.handoff.lease)
-        self._requests = Requests(self._caches, self._sender, receiver, self._store, config.handoff.lease)
+        self._journal = Journal()
+        self._requests = Requests(
+            self._caches, self._sender, receiver, self._store, self._journal, config.handoff.lease
+        )
         self._supervisor = Supervisor(on_fatal=self._end)
         self._supervisor.start("leases", self._sender.end_leases)
         parts.push_async_callback(self._supervisor.stop)
@@ -175,7 +179,7 @@ class Daemon:
             offers=len(self._sender.offered),
             claims=len(self._sender.claims),
             requests=sum(session.requests for session in sessions),
-            operations=self._requests.counters,
+            operations=self._journal.counters,
             store=self._store.status(),
             peer=peer,
         )

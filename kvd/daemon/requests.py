@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import structlog
 
+from kvd.daemon.journal import Journal
 from kvd.daemon.session import Session
 from kvd.handoff.receiver import Receiver
 from kvd.handoff.sender import Sender
@@ -29,7 +30,6 @@ from kvd.protocol.messages import (
     Result,
     Save,
 )
-from kvd.protocol.status import Counters
 from kvd.protocol.ticket import Ticket
 from kvd.store.store import Store
 
@@ -46,7 +46,7 @@ _NOTHING = _Done()
 
 class Requests:
     def __init__(
-        self, caches: Caches, sender: Sender, receiver: Receiver, store: Store, lease: float
+        self, caches: Caches, sender: Sender, receiver: Receiver, store: Store, journal: Journal, lease: float
     ) -> None:
         self._store = store
         self._lease = lease
@@ -54,14 +54,13 @@ class Requests:
         self._sender = sender
         self._receiver = receiver
         self._releasing: set[asyncio.Task[None]] = set()
-        self.counters = {name: Counters() for name in ("offer", "pull", "save", "load")}
+        self._journal = journal
 
     def handle(self, session: Session, request: Request) -> None:
         if isinstance(request, Abort):
             self._abort(session, request.id)
             return
-        if counters := self._counters_of(request):
-            counters.submitted += 1
+        self._journal.began(request)
         try:
             self._start(session, request)
         except Exception as error:
@@ -186,20 +185,11 @@ class Requests:
         elif id in session.offers:
             self._sender.withdraw(session.offers[id])
 
-    def _counters_of(self, request: Request) -> Counters | None:
-        return self.counters.get(type(request).__name__.lower())
-
     def _end(
         self, session: Session, request: Request, error: BaseException | None, done: _Done = _NOTHING
     ) -> None:
         session.report(Result(request.id, Failure.of(error) if error else None, done.value))
-        if counters := self._counters_of(request):
-            counters.failed += bool(error)
-            counters.completed += not error
-            counters.bytes += done.nbytes
-        if error and not isinstance(error, AbortedError):
-            crash = None if isinstance(error, KvdError) else error
-            log.warning("request failed", kind=type(request).__name__, cause=str(error), exc_info=crash)
+        self._journal.ended(request, error, done.nbytes)
 
 
 def _answer(session: Session, id: int, count: int, *, last: bool) -> None:

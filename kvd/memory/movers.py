@@ -37,6 +37,10 @@ class Movers:
         for thread in self._threads:
             thread.start()
 
+    @property
+    def depth(self) -> int:
+        return self._queue.depth
+
     def slice_bytes(self, total: int) -> int:
         """Enough slices to occupy every thread, none so long that an urgent transfer waits for it."""
         return min(max(total // len(self._threads), 2 << 20), 8 << 20)

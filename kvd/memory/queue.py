@@ -35,6 +35,11 @@ class SliceQueue(Generic[S]):
         self._arrivals = itertools.count()
         self._closed: Exception | None = None
 
+    @property
+    def depth(self) -> int:
+        """The jobs that have slices waiting."""
+        return len(self._jobs)
+
     async def run(self, slices: Iterator[S], priority: int) -> None:
         """Have the threads do every slice. Lower priorities go first, equal ones in order of arrival."""
         job = Job(slices)

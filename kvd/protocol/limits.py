@@ -11,6 +11,7 @@ DAEMONS_PER_TICKET = 16
 PEERS = 256
 INBOUND_LANES = 2048
 FINGERPRINT_BYTES = 32 << 10
+LABEL_CHARACTERS = 512  # of a request id; the client keeps the end of a longer one
 PROMPT_DIGEST_BYTES = 64
 KEYS_PER_REQUEST = 1 << 16
 KEY_BYTES = 32  # the client hashes longer ones

@@ -21,6 +21,7 @@ BlockIds = Annotated[bytes, msgspec.Meta(max_length=4 * limits.BLOCKS_PER_REQUES
 Handles = Annotated[list[str], msgspec.Meta(min_length=1, max_length=limits.RANKS)]
 Key = Annotated[bytes, msgspec.Meta(min_length=1, max_length=limits.KEY_BYTES)]
 Keys = Annotated[list[Key], msgspec.Meta(max_length=limits.KEYS_PER_REQUEST)]
+Label = Annotated[str, msgspec.Meta(max_length=limits.LABEL_CHARACTERS)]
 TierName = Literal["ram", "disk"]
 PromptDigest = Annotated[bytes, msgspec.Meta(max_length=limits.PROMPT_DIGEST_BYTES)]
 
@@ -98,13 +99,24 @@ MemoryRequest = Create | Adopt
 # The input socket
 
 
-class Offer(Numbered, frozen=True):
+class Transfer(Numbered, frozen=True, kw_only=True, omit_defaults=True):
+    """The base of requests that move KV. Both fields are an API caller's text."""
+
+    request_id: Label = ""  # the engine's
+    traceparent: Label = ""  # W3C trace context
+
+    @property
+    def operation(self) -> str:
+        return type(self).__name__.lower()
+
+
+class Offer(Transfer, frozen=True):
     handles: Handles
     blocks: BlockIds
     prompt: PromptDigest
 
 
-class Pull(Numbered, frozen=True):
+class Pull(Transfer, frozen=True):
     handle: str
     ticket: Ticket
     blocks: BlockIds
@@ -121,7 +133,7 @@ class Release(Numbered, frozen=True):
     ticket: Ticket
 
 
-class Save(Numbered, frozen=True):
+class Save(Transfer, frozen=True):
     handles: Handles
     keys: Keys
     blocks: BlockIds
@@ -140,7 +152,7 @@ class Reserve(Numbered, frozen=True):
     keys: Keys
 
 
-class Load(Numbered, frozen=True):
+class Load(Transfer, frozen=True):
     handle: str
     keys: Keys
     blocks: BlockIds
