@@ -23,7 +23,7 @@ from kvd.protocol.errors import Failure
 from kvd.protocol.messages import VERSION, Adopt, Offer, Pull
 from kvd.protocol.paths import Sockets
 from kvd.protocol.spec import CacheSpec
-from kvd.protocol.ticket import Ticket
+from kvd.protocol.ticket import parse_ticket
 from tests.support import LAYOUT, eventually, holds, offered
 
 SPEC = CacheSpec(LAYOUT, "m", {}, 0, 1, LAYOUT.heads)
@@ -99,7 +99,7 @@ def test_nonsense_in_good_frames(connection, context, daemon):
 def test_a_client_writes_only_to_its_own_caches(connection, allocate):
     victim = allocate()
     ticket = victim.offer([1])
-    connection.send(Call(Pull(1, victim.handle, Ticket.parse(ticket), bytes(4), 0, b"", 0)))
+    connection.send(Call(Pull(1, victim.handle, parse_ticket(ticket), bytes(4), 0, b"", 0)))
     assert "not this client's" in connection.receive_results()[0].failure.message
     connection.send(Call(Offer(2, [victim.handle], b"odd", b"")))
     assert "32-bit block ids" in connection.receive_results()[0].failure.message
@@ -175,7 +175,7 @@ def test_a_lane_without_the_key_is_closed(daemon):
 
 def test_a_lane_gives_nothing_outside_its_claim(allocate, context, daemon, key_file):
     key, sender = ClusterKey(key_file), allocate()
-    (shard,) = Ticket.parse(ticket := offered(sender, [1, 2])).shards
+    (shard,) = parse_ticket(ticket := offered(sender, [1, 2])).shards
     claim = Claim("token", shard.secret, (shard.generation,), SPEC.meaning, b"", 2, 0, 1)
     assert ask(dial(context, daemon, key), ClaimOffer(1, claim)).grant
     lane, _ = open_lane(daemon, key.sign)

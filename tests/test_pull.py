@@ -98,7 +98,7 @@ def test_a_ticket_is_good_for_one_pull(allocate, far):
     ("layout", "options", "message"),
     [
         ({"dtype": "float16"}, {}, "'dtype'.*'bfloat16'.*'float16'"),
-        ({"block_size": 8}, {}, "'block_size'.*'4'.*'8'"),
+        ({"block_size": 8}, {"whole_pages": True}, "'block_size'.*'4'.*'8'"),
         ({"layers": 2}, {}, "'layers'.*'3'.*'2'"),
         ({"heads": 2}, {}, "'heads'.*'4'.*'2'"),
         ({"head_size": 16}, {}, "'head_size'.*'8'.*'16'"),

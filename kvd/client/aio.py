@@ -1,16 +1,17 @@
 """The client for asyncio. Its calls mean what `Client`'s do."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, Self, TypeVar, Unpack
 
-from kvd.client.base import BACKGROUND, BaseCache, BaseClient, CacheOptions
+from kvd.client.arguments import CacheOptions, Labels, PullOptions, checked_spec
+from kvd.client.base import BaseCache, BaseClient
 from kvd.client.core import Core
 from kvd.memory.arena import Arena
 from kvd.protocol.layout import Layout
-from kvd.protocol.messages import TierName
+from kvd.protocol.messages import BACKGROUND, TierName
 from kvd.protocol.ticket import TicketDict
 
 T = TypeVar("T")
@@ -47,57 +48,91 @@ async def _result_or_abort(core: Core, future: Future[T], end: Future[Any] | Non
 
 
 class AsyncCache(BaseCache):
-    async def offer(self, block_ids: Sequence[int], *, prompt: bytes = b"") -> TicketDict:
-        return await _result_or_abort(self._core, *self._core.offer([self.handle], block_ids, prompt))
+    """To abort a transfer, cancel the task that awaits it."""
 
-    async def finished(self, ticket: TicketDict) -> None:
-        await _result(self._core.finished(ticket))
+    async def offer(
+        self, block_ids: Sequence[int], *, prompt: bytes = b"", **labels: Unpack[Labels]
+    ) -> TicketDict:
+        return await _result_or_abort(self._core, *self._core.offer([self.handle], block_ids, prompt, labels))
 
     async def pull(
+        self, ticket: TicketDict, block_ids: Sequence[int], **options: Unpack[PullOptions]
+    ) -> None:
+        await _result_or_abort(self._core, self._core.pull(self.handle, ticket, block_ids, options))
+
+    async def expect(self, block_ids: Sequence[int], **options: Unpack[PullOptions]) -> TicketDict:
+        return await _result_or_abort(self._core, *self._core.expect(self.handle, block_ids, options))
+
+    def push(
         self,
         ticket: TicketDict,
         block_ids: Sequence[int],
         *,
-        start: int = 0,
+        layers: int | None = None,
+        total: int | None = None,
         prompt: bytes = b"",
-        priority: int = 0,
-    ) -> None:
-        """To abort it, cancel the task that awaits it."""
-        future = self._core.pull(self._memory, ticket, block_ids, start, prompt, priority)
-        await _result_or_abort(self._core, future)
+        **labels: Unpack[Labels],
+    ) -> Coroutine[Any, Any, None]:
+        """It starts at the call, not at the `await`, so that `advance` may come in between."""
+        future = self._core.push(self.handle, ticket, block_ids, layers, total, prompt, labels)
+        return _result_or_abort(self._core, future)
+
+    async def finished(self, ticket: TicketDict) -> None:
+        await _result(self._core.finished(ticket, self.handle))
+
+    async def freed(self, ticket: TicketDict) -> None:
+        await _result(self._core.freed(ticket, self.handle))
 
     async def save(
-        self, keys: Sequence[bytes], block_ids: Sequence[int], *, priority: int = BACKGROUND
+        self,
+        keys: Sequence[bytes],
+        block_ids: Sequence[int],
+        *,
+        priority: int = BACKGROUND,
+        **labels: Unpack[Labels],
     ) -> int:
-        return await _result_or_abort(self._core, self._core.save([self.handle], keys, block_ids, priority))
+        future = self._core.save([self.handle], keys, block_ids, priority, labels)
+        return await _result_or_abort(self._core, future)
 
     async def lookup(self, keys: Sequence[bytes]) -> int:
         return await _result(self._core.lookup(self.handle, keys))
 
-    async def load(self, keys: Sequence[bytes], block_ids: Sequence[int], *, priority: int = 0) -> None:
-        await _result_or_abort(self._core, self._core.load(self.handle, keys, block_ids, priority))
+    async def load(
+        self, keys: Sequence[bytes], block_ids: Sequence[int], *, priority: int = 0, **labels: Unpack[Labels]
+    ) -> None:
+        await _result_or_abort(self._core, self._core.load(self.handle, keys, block_ids, priority, labels))
 
     def abort(self, ticket: TicketDict) -> None:
-        self._core.abort(ticket)
+        self._core.abort(ticket, self.handle)
 
     async def close(self) -> None:
-        await asyncio.to_thread(self._core.free, self._memory)
+        await asyncio.to_thread(self._core.memories.free, self._memory.arena)
 
 
 class AsyncClient(BaseClient):
     async def allocate(self, layout: Layout, **options: Unpack[CacheOptions]) -> AsyncCache:
-        return AsyncCache(self._core, await asyncio.to_thread(self._core.allocate, layout, **options))
+        spec, device = checked_spec(layout, options), options.get("device", "cpu")
+        memory = await asyncio.to_thread(self._core.memories.allocate, spec, device, options.get("arena"))
+        return AsyncCache(self._core, memory)
 
     async def make_arena(self, nbytes: int, *, device: str = "cpu") -> Arena:
-        return await asyncio.to_thread(self._core.make_arena, nbytes, device)
+        return await asyncio.to_thread(self._core.memories.make_arena, nbytes, device)
 
     async def offer(
-        self, handles: Sequence[str], block_ids: Sequence[int], *, prompt: bytes = b""
+        self,
+        handles: Sequence[str],
+        block_ids: Sequence[int],
+        *,
+        prompt: bytes = b"",
+        **labels: Unpack[Labels],
     ) -> TicketDict:
-        return await _result_or_abort(self._core, *self._core.offer(handles, block_ids, prompt))
+        return await _result_or_abort(self._core, *self._core.offer(handles, block_ids, prompt, labels))
 
     async def finished(self, ticket: TicketDict) -> None:
         await _result(self._core.finished(ticket))
+
+    async def freed(self, ticket: TicketDict) -> None:
+        await _result(self._core.freed(ticket))
 
     def abort(self, ticket: TicketDict) -> None:
         self._core.abort(ticket)
@@ -109,8 +144,9 @@ class AsyncClient(BaseClient):
         block_ids: Sequence[int],
         *,
         priority: int = BACKGROUND,
+        **labels: Unpack[Labels],
     ) -> int:
-        return await _result_or_abort(self._core, self._core.save(handles, keys, block_ids, priority))
+        return await _result_or_abort(self._core, self._core.save(handles, keys, block_ids, priority, labels))
 
     async def reset(self, *, tier: TierName | None = None, model: str | None = None) -> int:
         return await _result(self._core.reset(tier, model))

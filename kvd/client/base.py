@@ -1,30 +1,15 @@
 """The calls that never wait, and so are the same for `Client` and `AsyncClient`."""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NotRequired, TypedDict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from kvd.client.core import Core, Memory, Reservation, RuntimeDir
-from kvd.memory.arena import Arena
+from kvd.client.core import Core, Reservation, RuntimeDir
+from kvd.client.memories import Memory
 from kvd.protocol.layout import Layout
 from kvd.protocol.ticket import TicketDict
 
 if TYPE_CHECKING:
     import torch
-
-BACKGROUND = 2**31  # the priority of saves: nobody waits for one
-
-
-class CacheOptions(TypedDict):
-    """The keyword arguments of `allocate`."""
-
-    model: str  # caches exchange blocks only if this and `fingerprint` are equal
-    fingerprint: NotRequired[Mapping[str, str]]
-    label: NotRequired[str]  # names the model in `kvd status` and `kvd reset`
-    device: NotRequired[str]
-    rank: NotRequired[int]  # in tensor parallelism
-    ranks: NotRequired[int]
-    total_heads: NotRequired[int]  # of the model, where ranks replicate heads
-    arena: NotRequired[Arena]  # from `make_arena`, for a caller that needs memory before it knows the layout
 
 
 class BaseClient:
@@ -37,17 +22,21 @@ class BaseClient:
         """Whether a daemon has this client's caches, and answers."""
         return self._core.channel.ready
 
+    def meeting(self, transfer_id: str) -> TicketDict:
+        """A ticket for a push that meets at this daemon. Senders `push` to it, and receivers `pull` it."""
+        return self._core.meeting(transfer_id).as_dict()
+
     def hold(self, ticket: TicketDict) -> None:
         """Renew the ticket's lease until it is pulled or released, or this process ends."""
         self._core.hold(ticket)
 
     def release(self, ticket: TicketDict) -> None:
-        """Tell the sender that no pull will come, so that it has its blocks back at once."""
+        """Tell the other side that this one will not come, so that it has its blocks back at once."""
         self._core.release(ticket)
 
-    def reserve(self, handle: str, keys: Sequence[bytes]) -> Reservation:
+    def reserve(self, handle: str, keys: Sequence[bytes], *, leading: bool = True) -> Reservation:
         """As `Cache.reserve`, for the model of the cache with this handle."""
-        return self._core.reserve(handle, keys)
+        return self._core.reserve(handle, keys, leading)
 
 
 class BaseCache:
@@ -69,6 +58,18 @@ class BaseCache:
         """A secret that lets another client of this daemon offer the cache's blocks."""
         return self._memory.handle
 
-    def reserve(self, keys: Sequence[bytes]) -> Reservation:
-        """A lookup whose hits cannot be evicted before they are loaded."""
-        return self._core.reserve(self.handle, keys)
+    def advance(
+        self, ticket: TicketDict, block_ids: Sequence[int] = (), *, layers: int | None = None
+    ) -> None:
+        """More of a push is computed: the first `layers` (by default all) of its last chunk.
+
+        `block_ids` begin the next chunk. A mistake here fails the push.
+        """
+        self._core.advance(self.handle, ticket, block_ids, layers)
+
+    def reserve(self, keys: Sequence[bytes], *, leading: bool = True) -> Reservation:
+        """A lookup whose hits cannot be evicted before they are loaded.
+
+        With `leading=False` any key may hit, and the answer has a byte for each: 1 if it is held.
+        """
+        return self._core.reserve(self.handle, keys, leading)

@@ -6,7 +6,7 @@ from typing import Any
 from kvd.protocol import limits
 from kvd.protocol.codec import encode
 from kvd.protocol.errors import CapacityError, InvalidRequestError, KvdError
-from kvd.protocol.messages import Free, Lookup, MemoryRequest, Offer, Request, Reserve
+from kvd.protocol.messages import Advance, Expect, Free, Lookup, MemoryRequest, Offer, Push, Request, Reserve
 
 
 def new_future() -> Future[Any]:
@@ -23,7 +23,10 @@ def failed(error: KvdError) -> Future[Any]:
 
 
 class Call:
-    """One request. `answer` is its first result and `end` its last; most requests have only one."""
+    """One request. `answer` is its first result and `end` its last; most requests have only one.
+
+    `freed` is done when its blocks are: for an offer that moves to RAM, that is before its end.
+    """
 
     def __init__(self, request: Request | MemoryRequest, *, fd: int | None = None) -> None:
         self.request = request
@@ -35,7 +38,9 @@ class Call:
         if len(self.data) > limits.MESSAGE_BYTES:
             raise CapacityError(f"the request is larger than {limits.MESSAGE_BYTES:,} bytes")
         self.end = new_future()
-        self.answer = new_future() if isinstance(request, Offer | Reserve) else self.end
+        self.answer = new_future() if isinstance(request, Offer | Expect | Reserve) else self.end
+        self.freed = new_future() if isinstance(request, Offer | Push) else self.end
+        self.advances: list[Advance] = []  # that came while it waited for a daemon
         self.deadline: float | None = None  # while it waits for a daemon
         self.aborted = False
         self.borrows = False  # it reads the blocks of another client's cache
@@ -54,3 +59,8 @@ class Call:
                     future.set_exception(error)
                 else:
                     future.set_result(value)
+        self.free()
+
+    def free(self) -> None:
+        if not self.freed.done():
+            self.freed.set_result(None)

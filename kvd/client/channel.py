@@ -20,7 +20,7 @@ from kvd.client.calls import Call
 from kvd.client.connection import Connection
 from kvd.protocol import limits
 from kvd.protocol.errors import AbortedError, CapacityError, DaemonDeadError, InvalidRequestError, KvdError
-from kvd.protocol.messages import Free, MemoryRequest, Result
+from kvd.protocol.messages import Abort, Advance, Free, MemoryRequest, Result, Welcome
 from kvd.protocol.paths import Sockets
 
 _RETRY_SECONDS = 0.05
@@ -42,6 +42,7 @@ class Channel:
         self._reattaching: set[int] = set()
         self._connection: Connection | None = None
         self._absence: KvdError | None = DaemonDeadError("the client is attaching")
+        self.welcome: Welcome | None = None  # of the last daemon
         self._missed = 0
         self._closed = False
         self._wake = os.eventfd(0, os.EFD_CLOEXEC)
@@ -72,10 +73,18 @@ class Channel:
             call.aborted = True
             if call.request.id not in self._unsent:
                 if self._connection:  # else the daemon has just gone, and the call is about to fail
-                    self._connection.send_abort(call)
+                    self._connection.amend(Abort(call.request.id))
                 return
             self._forget(call)
         call.finish(AbortedError("the request was aborted"))
+
+    def advance(self, call: Call, blocks: bytes, layers: int | None) -> None:
+        advance = Advance(call.request.id, blocks, layers)
+        with self.lock:
+            if advance.id in self._unsent:
+                call.advances.append(advance)
+            elif self._connection and advance.id in self._calls:
+                self._connection.amend(advance)
 
     def abort_and_wait(self, chosen: Callable[[Call], bool]) -> None:
         """Waits only while the daemon answers."""
@@ -130,7 +139,7 @@ class Channel:
             calls = [call for call in self._calls.values() if chosen(call)]
             for call in calls:
                 if self._connection and call.answer is not call.end and call.deadline is None:
-                    self._connection.send_abort(call)
+                    self._connection.amend(Abort(call.request.id))
                 self._forget(call)
         for call in calls:
             call.finish(error)
@@ -188,7 +197,7 @@ class Channel:
 
     def _attach(self, connection: Connection) -> None:
         with self.lock:
-            self._connection, self._missed = connection, 0
+            self._connection, self.welcome, self._missed = connection, connection.welcome, 0
             calls = self._reattachments()
             self._reattaching = {call.request.id for call in calls}
             for call in calls:
@@ -235,6 +244,8 @@ class Channel:
         if not call:
             if fd is not None:
                 os.close(fd)
+        elif result.parked:
+            call.free()
         elif not result.last:
             call.answer.set_result(result.value)
         else:

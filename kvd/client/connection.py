@@ -13,7 +13,7 @@ from kvd.protocol.codec import Decoder, encode
 from kvd.protocol.errors import DaemonDeadError
 from kvd.protocol.messages import (
     VERSION,
-    Abort,
+    Amendment,
     AreYouReady,
     Goodbye,
     Heartbeat,
@@ -41,7 +41,8 @@ class Connection:
         self.max_requests = ready.max_requests
         with ExitStack() as opened:
             self.memory = opened.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-            token = self._be_welcomed(sockets, ready.boot)
+            self.welcome = self._be_welcomed(sockets, ready.boot)
+            token = self.welcome.token
             self.input, self.output, self.health = dealers = [
                 opened.enter_context(context.socket(zmq.DEALER)) for _ in range(3)
             ]
@@ -54,7 +55,7 @@ class Connection:
                 raise DaemonDeadError(f"kvd in {sockets.directory} stopped answering while attaching")
             self.close = opened.pop_all().close
 
-    def _be_welcomed(self, sockets: Sockets, boot: str) -> bytes:
+    def _be_welcomed(self, sockets: Sockets, boot: str) -> Welcome:
         try:
             self.memory.settimeout(_HANDSHAKE_SECONDS)
             self.memory.connect(str(sockets.memory))
@@ -66,7 +67,7 @@ class Connection:
             raise greeting.failure.error()
         if greeting is None or greeting.boot != boot:
             raise DaemonDeadError(f"kvd in {sockets.directory} stopped while attaching")
-        return greeting.token
+        return greeting
 
     def send(self, call: Call) -> None:
         if isinstance(call.request, MemoryRequest):
@@ -75,9 +76,11 @@ class Connection:
                 socket.send_fds(self.memory, [call.data], fds, socket.MSG_NOSIGNAL)
         else:
             self.input.send(call.data)
+            while call.advances:
+                self.input.send(encode(call.advances.pop(0)))
 
-    def send_abort(self, call: Call) -> None:
-        self.input.send(encode(Abort(call.request.id)))
+    def amend(self, amendment: Amendment) -> None:
+        self.input.send(encode(amendment))
 
     def send_heartbeat(self) -> None:
         self.health.send(encode(Heartbeat()))

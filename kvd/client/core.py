@@ -1,65 +1,33 @@
-"""What `Client` and `AsyncClient` share. Only making and closing caches waits; the rest gives futures."""
+"""What `Client` and `AsyncClient` share: each call as a request, whose outcome is a future."""
 
 import os
 import secrets
-from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, wait
-from contextlib import suppress
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, Self
 
-from kvd.client.arguments import checked_digest, checked_keys, checked_priority
+from kvd.client.arguments import (
+    Labels,
+    PullOptions,
+    checked_count,
+    checked_digest,
+    checked_keys,
+    checked_labels,
+    checked_priority,
+    checked_timeout,
+)
 from kvd.client.calls import Call, failed, new_future
 from kvd.client.channel import Channel
-from kvd.memory.arena import Arena
+from kvd.client.issued import Issued, Name
+from kvd.client.memories import Memories
 from kvd.memory.blocks import pack_blocks
-from kvd.memory.devices import arena_type
-from kvd.protocol import limits
-from kvd.protocol.errors import DaemonDeadError, InvalidRequestError, KvdError, TicketError
-from kvd.protocol.layout import Layout, require_int
-from kvd.protocol.messages import (
-    Adopt,
-    Create,
-    Free,
-    Hold,
-    Load,
-    Lookup,
-    Offer,
-    Pull,
-    Release,
-    Request,
-    Reserve,
-    Reset,
-    Save,
-    TierName,
-)
+from kvd.protocol import messages as m
+from kvd.protocol.errors import DaemonDeadError, KvdError, TicketError
 from kvd.protocol.paths import Sockets
-from kvd.protocol.spec import CacheSpec
-from kvd.protocol.ticket import Ticket, TicketDict
-
-if TYPE_CHECKING:
-    import torch
+from kvd.protocol.ticket import Meeting, Ticket, TicketDict, parse_ticket
 
 RuntimeDir = str | os.PathLike[str] | None
-
-
-class Memory:
-    """A cache's memory, as its worker sees it."""
-
-    def __init__(self, spec: CacheSpec, arena: Arena) -> None:
-        self.spec = spec
-        self.arena = arena
-        self.handle = secrets.token_hex(16)
-
-    @cached_property
-    def layers(self) -> "list[torch.Tensor]":
-        import torch
-
-        layout, item = self.spec.layout, self.spec.layout.item_bytes
-        elements = self.arena.tensor()[layout.offset : layout.nbytes].view(getattr(torch, layout.dtype))
-        strides = [stride // item for stride in layout.byte_strides]
-        return list(elements.as_strided((*layout.shape, layout.row_bytes // item), (*strides, 1)))
 
 
 class Reservation:
@@ -68,7 +36,7 @@ class Reservation:
     def __init__(self, channel: Channel, call: Call) -> None:
         self._channel = channel
         self._end = call.end
-        self.found: Future[int] = call.answer  # how many leading keys are held
+        self.found: Future[Any] = call.answer  # how many leading keys are held, or a flag for each key
 
     @property
     def ended(self) -> bool:
@@ -86,207 +54,201 @@ class Reservation:
 
 class Core:
     def __init__(self, runtime_dir: RuntimeDir, wait: float) -> None:
-        self._memories: dict[str, Memory] = {}
-        self._offers: dict[Ticket, Future[None]] = {}
-        self._ended_offers: OrderedDict[Ticket, BaseException | None] = OrderedDict()
-        self._holds: dict[Ticket, Future[None]] = {}
-        self.channel = Channel(Sockets(runtime_dir), wait, self._adoptions)
-
-    def make_arena(self, nbytes: int, device: str) -> Arena:
-        require_int("nbytes", nbytes, least=1)
-        kind, channel = arena_type(device), self.channel
-        channel.require_other_thread()
-        channel.tried.wait()
-        if channel.ready:
-            with suppress(DaemonDeadError):
-                return kind(channel.submit(Call(Create(next(channel.ids), nbytes, device))).end.result())
-        return kind.create(nbytes)
-
-    def allocate(
-        self,
-        layout: Layout,
-        *,
-        model: str,
-        device: str = "cpu",
-        fingerprint: Mapping[str, str] | None = None,
-        rank: int = 0,
-        ranks: int = 1,
-        total_heads: int | None = None,
-        arena: Arena | None = None,
-        label: str = "",
-    ) -> Memory:
-        self.channel.require_other_thread()
-        fields = dict(fingerprint or {})
-        if not all(isinstance(text, str) for text in (model, label, *fields, *fields.values())):
-            raise InvalidRequestError("model must be a string, and fingerprint a mapping of strings")
-        spec = CacheSpec(layout, model, fields, rank, ranks, total_heads or layout.heads * ranks, label)
-        memory = Memory(spec, arena or self.make_arena(layout.nbytes, device))
-        layout.require_room(memory.arena.nbytes)
-        with self.channel.lock:  # so that it is adopted once, even if a daemon attaches just now
-            if any(other.arena is memory.arena for other in self._memories.values()):
-                raise InvalidRequestError("the arena holds another cache already")
-            self._memories[memory.handle] = memory
-            adopted = self.channel.submit(self._adoption(memory)).end
-        try:
-            adopted.result()
-        except DaemonDeadError:
-            pass  # the next daemon adopts it
-        except KvdError:
-            with self.channel.lock:
-                self._memories.pop(memory.handle, None)
-            raise
-        return memory
+        self.memories = Memories(Sockets(runtime_dir), wait)
+        self.channel = self.memories.channel
+        self._issued = Issued()
+        self._holds: dict[Ticket | Meeting, Future[None]] = {}
 
     def offer(
-        self, handles: Sequence[str], block_ids: Sequence[int], prompt: bytes
+        self, handles: Sequence[str], block_ids: Sequence[int], prompt: bytes, labels: Labels
     ) -> tuple[Future[TicketDict], Future[None]]:
         """The ticket, and the end of the offer."""
-        self.channel.require_other_thread()
-        call = Call(
-            Offer(next(self.channel.ids), list(handles), pack_blocks(block_ids), checked_digest(prompt))
-        )
-        ticket = new_future()  # not `call.answer`, which wakes its waiters before `finished` knows of it
-        call.answer.add_done_callback(partial(self._offered, ticket, call.end))
-        self._send(call)
-        return ticket, call.end
+        id, blocks, digest = next(self.channel.ids), pack_blocks(block_ids), checked_digest(prompt)
+        request = m.Offer(id, list(handles), blocks, digest, tell_parked=True, **checked_labels(labels))
+        return self._issue(Call(request), lambda ticket: ticket, None)
 
-    def finished(self, ticket: TicketDict) -> Future[None]:
-        try:
-            parsed = Ticket.parse(ticket)
-        except TicketError as error:
-            return failed(error)
-        with self.channel.lock:
-            if parsed in self._offers:
-                return self._offers[parsed]
-            unknown = TicketError("this client did not issue the ticket, or its offer ended long ago")
-            outcome = self._ended_offers.get(parsed, unknown)
-        future = new_future()
-        future.set_exception(outcome) if outcome else future.set_result(None)
-        return future
+    def expect(
+        self, handle: str, block_ids: Sequence[int], options: PullOptions
+    ) -> tuple[Future[TicketDict], Future[None]]:
+        """The ticket, and the end of the push."""
+        here = Meeting(secrets.token_hex(16))
+        call = Call(self._receiving(handle, here, block_ids, options, next(self.channel.ids)))
+        return self._issue(call, lambda _: self.meeting(here.transfer_id), handle)
+
+    def meeting(self, transfer_id: str) -> Meeting:
+        if not (welcome := self.channel.welcome):
+            raise DaemonDeadError("no daemon has answered this client yet")
+        return _parse_meeting({"transfer_id": transfer_id, "boot": welcome.boot, "peer": welcome.peer})
 
     def pull(
+        self, handle: str, ticket: TicketDict, block_ids: Sequence[int], options: PullOptions
+    ) -> Future[None]:
+        return self._submit(lambda id: self._receiving(handle, parse_ticket(ticket), block_ids, options, id))
+
+    def push(
         self,
-        memory: Memory,
+        handle: str,
         ticket: TicketDict,
         block_ids: Sequence[int],
-        start: int,
+        layers: int | None,
+        total: int | None,
         prompt: bytes,
-        priority: int,
+        labels: Labels,
     ) -> Future[None]:
-        def request(id: int) -> Pull:
-            require_int("start", start, least=0)
-            blocks = pack_blocks(block_ids)
-            return Pull(
-                id,
-                memory.handle,
-                Ticket.parse(ticket),
-                blocks,
-                start,
-                checked_digest(prompt),
-                checked_priority(priority),
+        try:
+            meeting, blocks = _parse_meeting(ticket), pack_blocks(block_ids)
+            request = m.Push(
+                id=next(self.channel.ids),
+                handle=handle,
+                ticket=meeting,
+                total=checked_count("total", total) or len(block_ids),
+                blocks=blocks,
+                layers=checked_count("layers", layers),
+                prompt=checked_digest(prompt),
+                tell_parked=True,
+                **checked_labels(labels),
             )
+            call = Call(request)
+        except KvdError as error:
+            return failed(error)
+        self._issued.add((meeting, handle), call)
+        return self._send(call).end
 
-        return self._submit(request)
+    def advance(self, handle: str, ticket: TicketDict, block_ids: Sequence[int], layers: int | None) -> None:
+        blocks, layers = pack_blocks(block_ids), checked_count("layers", layers)
+        if call := self._issued.live((_parse_meeting(ticket), handle)):
+            self.channel.advance(call, blocks, layers)
+
+    def finished(self, ticket: TicketDict, handle: str | None = None) -> Future[None]:
+        try:
+            return self._issued.finished(_name(parse_ticket(ticket), handle))
+        except TicketError as error:
+            return failed(error)
+
+    def freed(self, ticket: TicketDict, handle: str | None = None) -> Future[None]:
+        try:
+            return self._issued.freed(_name(parse_ticket(ticket), handle))
+        except TicketError as error:
+            return failed(error)
 
     def hold(self, ticket: TicketDict) -> None:
-        parsed = Ticket.parse(ticket)
+        parsed = parse_ticket(ticket)
         with self.channel.lock:
             if parsed not in self._holds:
-                future = self._holds[parsed] = self._submit(lambda id: Hold(id, parsed))
+                future = self._holds[parsed] = self._submit(
+                    lambda id: m.Hold(id, parsed) if isinstance(parsed, Ticket) else m.HoldPush(id, parsed)
+                )
                 future.add_done_callback(lambda _: self._drop_hold(parsed))
 
     def release(self, ticket: TicketDict) -> None:
-        parsed = Ticket.parse(ticket)
+        parsed = parse_ticket(ticket)
         if hold := self._holds.get(parsed):
             self.channel.abort(hold)
-        self._submit(lambda id: Release(id, parsed))
+        self._submit(
+            lambda id: m.Release(id, parsed) if isinstance(parsed, Ticket) else m.ReleasePush(id, parsed)
+        )
 
     def save(
-        self, handles: Sequence[str], keys: Sequence[bytes], block_ids: Sequence[int], priority: int
+        self,
+        handles: Sequence[str],
+        keys: Sequence[bytes],
+        block_ids: Sequence[int],
+        priority: int,
+        labels: Labels,
     ) -> Future[int]:
-        return self._submit(
-            lambda id: Save(
-                id, list(handles), checked_keys(keys), pack_blocks(block_ids), checked_priority(priority)
-            )
-        )
+        return self._submit(partial(_storing, m.Save, list(handles), keys, block_ids, priority, labels))
+
+    def load(
+        self, handle: str, keys: Sequence[bytes], block_ids: Sequence[int], priority: int, labels: Labels
+    ) -> Future[None]:
+        return self._submit(partial(_storing, m.Load, handle, keys, block_ids, priority, labels))
 
     def lookup(self, handle: str, keys: Sequence[bytes]) -> Future[int]:
         self.channel.require_other_thread()
-        return self._submit(lambda id: Lookup(id, handle, checked_keys(keys)))
+        return self._submit(lambda id: m.Lookup(id, handle, checked_keys(keys)))
 
-    def reserve(self, handle: str, keys: Sequence[bytes]) -> Reservation:
-        return Reservation(
-            self.channel, self._send(Call(Reserve(next(self.channel.ids), handle, checked_keys(keys))))
-        )
+    def reserve(self, handle: str, keys: Sequence[bytes], leading: bool) -> Reservation:
+        request = (m.Reserve if leading else m.ReserveAny)(next(self.channel.ids), handle, checked_keys(keys))
+        return Reservation(self.channel, self._send(Call(request)))
 
-    def load(
-        self, handle: str, keys: Sequence[bytes], block_ids: Sequence[int], priority: int
-    ) -> Future[None]:
-        return self._submit(
-            lambda id: Load(
-                id, handle, checked_keys(keys), pack_blocks(block_ids), checked_priority(priority)
-            )
-        )
+    def reset(self, tier: m.TierName | None, model: str | None) -> Future[int]:
+        return self._submit(lambda id: m.Reset(id, tier, model))
 
-    def reset(self, tier: TierName | None, model: str | None) -> Future[int]:
-        return self._submit(lambda id: Reset(id, tier, model))
-
-    def abort(self, transfer: Future[Any] | TicketDict) -> None:
-        self.channel.abort(transfer if isinstance(transfer, Future) else self.finished(transfer))
-
-    def free(self, memory: Memory) -> None:
-        self.channel.require_other_thread()
-        with self.channel.lock:
-            if not self._memories.pop(memory.handle, None):
-                return
-        self.channel.abort_and_wait(lambda call: getattr(call.request, "handle", None) == memory.handle)
-        # Its offers stand, so what the worker writes from now on must not reach them.
-        memory.arena.detach()
-        freed = self._submit(lambda id: Free(id, memory.handle))
-        if self.channel.ready:
-            wait([freed])
+    def abort(self, transfer: Future[Any] | TicketDict, handle: str | None = None) -> None:
+        self.channel.abort(transfer if isinstance(transfer, Future) else self.finished(transfer, handle))
 
     def close(self, keep_offers: bool) -> None:
         self.channel.require_other_thread()
         if not keep_offers:
             self.channel.abort_and_wait(lambda call: call.borrows)
-        for memory in list(self._memories.values()):
-            self.free(memory)
+        for memory in list(self.memories.by_handle.values()):
+            self.memories.free(memory.arena)
         self.channel.close()
 
-    def _submit(self, request: Callable[[int], Request]) -> Future[Any]:
+    def _submit(self, request: Callable[[int], m.Request]) -> Future[Any]:
         try:
             return self._send(Call(request(next(self.channel.ids)))).end
         except KvdError as error:
             return failed(error)
 
     def _send(self, call: Call) -> Call:
-        call.borrows = not self._memories.keys() >= set(getattr(call.request, "handles", ()))
+        call.borrows = not self.memories.by_handle.keys() >= set(getattr(call.request, "handles", ()))
         return self.channel.submit(call)
 
-    def _adoptions(self) -> list[Call]:
-        return [self._adoption(memory) for memory in self._memories.values()]
+    @staticmethod
+    def _receiving(
+        handle: str, ticket: Ticket | Meeting, block_ids: Sequence[int], options: PullOptions, id: int
+    ) -> m.Pull | m.Expect:
+        labels = checked_labels(options, others=PullOptions.__optional_keys__)
+        order = (
+            pack_blocks(block_ids),
+            checked_count("start", options.get("start")) or 0,
+            checked_digest(options.get("prompt", b"")),
+            checked_priority(options.get("priority", 0)),
+        )
+        if isinstance(ticket, Ticket):
+            return m.Pull(id, handle, ticket, *order, **labels)
+        return m.Expect(id, handle, ticket, *order, checked_timeout(options.get("timeout")), **labels)
 
-    def _adoption(self, memory: Memory) -> Call:
-        arena = memory.arena
-        return Call(Adopt(next(self.channel.ids), memory.handle, arena.device, memory.spec), fd=arena.fd)
+    def _issue(
+        self, call: Call, ticket_of: Callable[[Any], Ticket | Meeting], handle: str | None
+    ) -> tuple[Future[TicketDict], Future[None]]:
+        def answered(answer: Future[Any]) -> None:
+            if error := answer.exception():
+                issued.set_exception(error)
+                return
+            ticket = ticket_of(answer.result())
+            self._issued.add(_name(ticket, handle), call)
+            issued.set_result(ticket.as_dict())
 
-    def _offered(self, ticket: Future[TicketDict], end: Future[None], answer: Future[Ticket]) -> None:
-        if error := answer.exception():
-            ticket.set_exception(error)
-            return
-        with self.channel.lock:
-            self._offers[answer.result()] = end
-        end.add_done_callback(partial(self._offer_ended, answer.result()))
-        ticket.set_result(answer.result().as_dict())
+        self.channel.require_other_thread()
+        issued = new_future()  # not `call.answer`, which wakes its waiters before `finished` knows of it
+        call.answer.add_done_callback(answered)
+        return issued, self._send(call).end
 
-    def _offer_ended(self, ticket: Ticket, end: Future[None]) -> None:
-        with self.channel.lock:
-            del self._offers[ticket]
-            self._ended_offers[ticket] = end.exception()
-            if len(self._ended_offers) > limits.REQUESTS_PER_CLIENT:
-                self._ended_offers.popitem(last=False)
-
-    def _drop_hold(self, ticket: Ticket) -> None:
+    def _drop_hold(self, ticket: Ticket | Meeting) -> None:
         with self.channel.lock:
             del self._holds[ticket]
+
+
+def _name(ticket: Ticket | Meeting, handle: str | None) -> Name:
+    return ticket if isinstance(ticket, Ticket) else (ticket, handle)
+
+
+def _parse_meeting(ticket: TicketDict) -> Meeting:
+    if not isinstance(meeting := parse_ticket(ticket), Meeting):
+        raise TicketError("a push needs a ticket from `expect` or `meeting`, not one from `offer`")
+    return meeting
+
+
+def _storing(
+    kind: type[m.Save] | type[m.Load],
+    caches: Any,
+    keys: Sequence[bytes],
+    block_ids: Sequence[int],
+    priority: int,
+    labels: Labels,
+    id: int,
+) -> m.Save | m.Load:
+    blocks = pack_blocks(block_ids)
+    return kind(id, caches, checked_keys(keys), blocks, checked_priority(priority), **checked_labels(labels))

@@ -4,59 +4,86 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, Self, Unpack
 
-from kvd.client.base import BACKGROUND, BaseCache, BaseClient, CacheOptions
+from kvd.client.arguments import CacheOptions, Labels, PullOptions, checked_spec
+from kvd.client.base import BaseCache, BaseClient
 from kvd.client.core import RuntimeDir
 from kvd.memory.arena import Arena
 from kvd.protocol.layout import Layout
-from kvd.protocol.messages import TierName
+from kvd.protocol.messages import BACKGROUND, TierName
 from kvd.protocol.ticket import TicketDict
 
 
 class Cache(BaseCache):
-    def offer(self, block_ids: Sequence[int], *, prompt: bytes = b"") -> TicketDict:
-        """A ticket for one pull of these blocks. Leave them unchanged until `finished` is done.
+    def offer(self, block_ids: Sequence[int], *, prompt: bytes = b"", **labels: Unpack[Labels]) -> TicketDict:
+        """A ticket for one pull of these blocks. Leave them unchanged until `freed` or `finished` is done.
 
         `prompt` is a digest of what the blocks hold; a pull must give the same one.
         """
-        return self._core.offer([self.handle], block_ids, prompt)[0].result()
-
-    def finished(self, ticket: TicketDict) -> Future[None]:
-        """Done when the offered blocks are free again. It fails if they were not pulled."""
-        return self._core.finished(ticket)
+        return self._core.offer([self.handle], block_ids, prompt, labels)[0].result()
 
     def pull(
+        self, ticket: TicketDict, block_ids: Sequence[int], **options: Unpack[PullOptions]
+    ) -> Future[None]:
+        """Fill these blocks with those of an offer, or with those that are pushed to a meeting."""
+        return self._core.pull(self.handle, ticket, block_ids, options)
+
+    def expect(self, block_ids: Sequence[int], **options: Unpack[PullOptions]) -> TicketDict:
+        """A ticket for one push into these blocks. Leave them alone until `finished` is done."""
+        return self._core.expect(self.handle, block_ids, options)[0].result()
+
+    def push(
         self,
         ticket: TicketDict,
         block_ids: Sequence[int],
         *,
-        start: int = 0,
+        layers: int | None = None,
+        total: int | None = None,
         prompt: bytes = b"",
-        priority: int = 0,
+        **labels: Unpack[Labels],
     ) -> Future[None]:
-        """Fill these blocks with the ticket's, less its first `start`. Lower priorities go first."""
-        return self._core.pull(self._memory, ticket, block_ids, start, prompt, priority)
+        """Done when the bytes are in place at the receiver.
+
+        If only the first `layers` are computed so far, or these are the first of `total` blocks, `advance`
+        sends the rest.
+        """
+        return self._core.push(self.handle, ticket, block_ids, layers, total, prompt, labels)
+
+    def finished(self, ticket: TicketDict) -> Future[None]:
+        """The end of this cache's offer, expectation or push. It fails if the bytes did not arrive."""
+        return self._core.finished(ticket, self.handle)
+
+    def freed(self, ticket: TicketDict) -> Future[None]:
+        """Done when the blocks are free again: at the end, or once they have been moved to RAM."""
+        return self._core.freed(ticket, self.handle)
 
     def save(
-        self, keys: Sequence[bytes], block_ids: Sequence[int], *, priority: int = BACKGROUND
+        self,
+        keys: Sequence[bytes],
+        block_ids: Sequence[int],
+        *,
+        priority: int = BACKGROUND,
+        **labels: Unpack[Labels],
     ) -> Future[int]:
         """Store blocks, one key each, in prefix order. The result is how many leading keys are now held."""
-        return self._core.save([self.handle], keys, block_ids, priority)
+        return self._core.save([self.handle], keys, block_ids, priority, labels)
 
     def lookup(self, keys: Sequence[bytes]) -> int:
         """How many leading keys the store holds, in any tier."""
         return self._core.lookup(self.handle, keys).result()
 
-    def load(self, keys: Sequence[bytes], block_ids: Sequence[int], *, priority: int = 0) -> Future[None]:
+    def load(
+        self, keys: Sequence[bytes], block_ids: Sequence[int], *, priority: int = 0, **labels: Unpack[Labels]
+    ) -> Future[None]:
         """Fill the blocks from the store. Fails unless it holds every key."""
-        return self._core.load(self.handle, keys, block_ids, priority)
+        return self._core.load(self.handle, keys, block_ids, priority, labels)
 
     def abort(self, transfer: Future[Any] | TicketDict) -> None:
         """Give up a transfer, or withdraw an offer. The blocks are free once its future is done."""
-        self._core.abort(transfer)
+        self._core.abort(transfer, self.handle)
 
     def close(self) -> None:
-        """Abort the cache's pulls and loads, and stop sharing it. Its offers and saves go on."""
-        self._core.free(self._memory)
+        """Abort what fills the cache, and stop sharing its arena. Offers, whole pushes and saves go on."""
+        self._core.memories.free(self._memory.arena)
 
 
 class Client(BaseClient):
@@ -66,18 +93,29 @@ class Client(BaseClient):
 
     def allocate(self, layout: Layout, **options: Unpack[CacheOptions]) -> Cache:
         """A zeroed cache. With no daemon running it is made here, and the daemon adopts it later."""
-        return Cache(self._core, self._core.allocate(layout, **options))
+        spec, device = checked_spec(layout, options), options.get("device", "cpu")
+        return Cache(self._core, self._core.memories.allocate(spec, device, options.get("arena")))
 
     def make_arena(self, nbytes: int, *, device: str = "cpu") -> Arena:
         """Zeroed memory for a later `allocate`."""
-        return self._core.make_arena(nbytes, device)
+        return self._core.memories.make_arena(nbytes, device)
 
-    def offer(self, handles: Sequence[str], block_ids: Sequence[int], *, prompt: bytes = b"") -> TicketDict:
+    def offer(
+        self,
+        handles: Sequence[str],
+        block_ids: Sequence[int],
+        *,
+        prompt: bytes = b"",
+        **labels: Unpack[Labels],
+    ) -> TicketDict:
         """As `Cache.offer`, for the same blocks of several ranks' caches: the ticket has a shard for each."""
-        return self._core.offer(handles, block_ids, prompt)[0].result()
+        return self._core.offer(handles, block_ids, prompt, labels)[0].result()
 
     def finished(self, ticket: TicketDict) -> Future[None]:
         return self._core.finished(ticket)
+
+    def freed(self, ticket: TicketDict) -> Future[None]:
+        return self._core.freed(ticket)
 
     def save(
         self,
@@ -86,9 +124,10 @@ class Client(BaseClient):
         block_ids: Sequence[int],
         *,
         priority: int = BACKGROUND,
+        **labels: Unpack[Labels],
     ) -> Future[int]:
-        """As `Cache.save`, for caches that each hold some of the model's heads."""
-        return self._core.save(handles, keys, block_ids, priority)
+        """As `Cache.save`, for caches that each hold some of the model's layers and heads."""
+        return self._core.save(handles, keys, block_ids, priority, labels)
 
     def reset(self, *, tier: TierName | None = None, model: str | None = None) -> Future[int]:
         """Empty the store, or one tier or model of it. The result is the number of blocks dropped."""

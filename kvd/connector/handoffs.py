@@ -12,7 +12,7 @@ from kvd.client.sync import Client
 from kvd.connector.batch import HandoffLoad
 from kvd.connector.identity import prompt_digest
 from kvd.protocol.errors import KvdError, TicketError
-from kvd.protocol.ticket import Ticket
+from kvd.protocol.ticket import Ticket, parse_ticket
 
 log = init_logger("vllm.kvd")
 
@@ -47,7 +47,7 @@ class Handoffs:
         if not params.get("do_remote_prefill"):
             return
         try:
-            ticket = Ticket.parse(params.get(TICKET))
+            ticket = parse_ticket(params.get(TICKET))
         except TicketError as error:
             log.warning("kvd cannot use %s of request %r: %r", TICKET, request.request_id, error)
             self._arrivals[request.request_id] = _Arrival(None)

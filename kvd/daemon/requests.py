@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Coroutine
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,28 +10,17 @@ import structlog
 
 from kvd.daemon.journal import Journal
 from kvd.daemon.session import Session
-from kvd.handoff.receiver import Receiver
+from kvd.handoff.offered import Stake
+from kvd.handoff.receiver import Order, Receiver
 from kvd.handoff.sender import Sender
+from kvd.handoff.stock import Stock
 from kvd.memory.blocks import unpack_blocks
 from kvd.memory.caches import Caches, ServedCache
 from kvd.protocol import limits
+from kvd.protocol import messages as m
 from kvd.protocol.errors import AbortedError, CapacityError, Failure, InvalidRequestError, KvdError
-from kvd.protocol.messages import (
-    Abort,
-    Free,
-    Hold,
-    Load,
-    Lookup,
-    Offer,
-    Pull,
-    Release,
-    Request,
-    Reserve,
-    Reset,
-    Result,
-    Save,
-)
-from kvd.protocol.ticket import Ticket
+from kvd.protocol.messages import Request, Result
+from kvd.protocol.ticket import Meeting, Ticket
 from kvd.store.store import Store
 
 log = structlog.get_logger()
@@ -48,17 +38,18 @@ class Requests:
     def __init__(
         self, caches: Caches, sender: Sender, receiver: Receiver, store: Store, journal: Journal, lease: float
     ) -> None:
-        self._store = store
+        self._store = sender.lender = store
         self._lease = lease
         self._caches = caches
         self._sender = sender
         self._receiver = receiver
-        self._releasing: set[asyncio.Task[None]] = set()
+        self._tickets = receiver.tickets
         self._journal = journal
+        self.address = sender.address
 
     def handle(self, session: Session, request: Request) -> None:
-        if isinstance(request, Abort):
-            self._abort(session, request.id)
+        if isinstance(request, m.Amendment):
+            self._amend(session, request)
             return
         self._journal.began(request)
         try:
@@ -72,49 +63,64 @@ class Requests:
             if not (keep_offers and id in session.saves):  # like an offer, a save outlives its client
                 task.cancel()
         if not keep_offers:
-            for secret in list(session.offers.values()):
-                self._sender.withdraw(secret)
+            for stake in list(session.offers.values()):
+                self._sender.withdraw(stake.secret)
         while session.tasks or (session.offers and not keep_offers):  # noqa: ASYNC110 (rare, and short)
             await asyncio.sleep(0.005)
         while session.handles:
-            self._caches.detach(session.handles.pop())
+            self._sender.orphaned(self._caches.detach(session.handles.pop()))
 
     def _start(self, session: Session, request: Request) -> None:
         if request.id in session.offers or request.id in session.tasks:
             raise InvalidRequestError(f"request id {request.id} is in use")
         if session.requests >= limits.REQUESTS_PER_CLIENT:
             raise CapacityError(f"this client has {limits.REQUESTS_PER_CLIENT:,} unfinished requests already")
+        spawn, answer = partial(self._spawn, session, request), partial(_answer, session, request.id)
         match request:
-            case Offer():
-                self._offer(session, request)
-            case Pull():
-                self._spawn(session, request, self._pull(self._own(session, request.handle), request))
-            case Save():
-                caches = [self._caches[handle] for handle in request.handles]
-                self._spawn(session, request, self._save(caches, request))
+            case m.Pull() | m.Expect():
+                spawn(self._receive(session, self._own(session, request.handle), request))
+            case m.Offer():
+                ticket = self._offer(session, request, [self._caches[handle] for handle in request.handles])
+                session.report(Result(request.id, value=ticket, last=False))
+            case m.Push():
+                self._push(session, request)
+            case m.Hold() | m.HoldPush():
+                spawn(self._tickets.hold(self._located(request.ticket)))
+            case m.Release() | m.ReleasePush():
+                spawn(self._tickets.release(self._located(request.ticket)))
+            case m.Save():
+                spawn(self._save([self._caches[handle] for handle in request.handles], request))
                 session.saves.add(request.id)
-            case Load():
-                self._spawn(session, request, self._load(self._own(session, request.handle), request))
-            case Lookup():
-                answer = partial(_answer, session, request.id, last=True)
-                self._store.lookup(self._caches[request.handle].spec, request.keys, answer)
-            case Reserve():
-                spec, answer = (
-                    self._caches[request.handle].spec,
-                    partial(_answer, session, request.id, last=False),
+            case m.Load():
+                spawn(self._load(self._own(session, request.handle), request))
+            case m.Lookup():
+                spec = self._caches[request.handle].spec.stored
+                self._store.lookup(spec, request.keys, partial(answer, last=True))
+            case m.Reserve():
+                reserve = (
+                    self._store.reserve_any if isinstance(request, m.ReserveAny) else self._store.reserve
                 )
-                self._spawn(session, request, self._store.reserve(spec, request.keys, answer, self._lease))
-            case Reset():
-                self._spawn(session, request, self._reset(request))
-            case Hold():
-                self._spawn(session, request, self._receiver.hold(request.ticket))
-            case Release():
-                self._spawn(session, request, self._receiver.release(request.ticket))
-            case Free():
+                spawn(reserve(self._caches[request.handle].spec.stored, request.keys, answer, self._lease))
+            case m.Reset():
+                spawn(self._reset(request))
+            case m.Free():
                 self._own(session, request.handle)
                 session.handles.remove(request.handle)
                 # After the requests before it have started, and pinned the cache.
                 asyncio.get_running_loop().call_soon(self._free, session, request)
+
+    def _amend(self, session: Session, amendment: m.Amendment) -> None:
+        stake = session.offers.get(amendment.id)
+        if isinstance(amendment, m.Abort):
+            if stake:
+                self._sender.withdraw(stake.secret)
+            elif task := session.tasks.get(amendment.id):
+                task.cancel()
+        elif stake:
+            try:
+                self._sender.advance(stake, unpack_blocks(amendment.blocks), amendment.layers)
+            except KvdError as error:
+                self._sender.withdraw(stake.secret, error)
 
     def _own(self, session: Session, handle: str) -> ServedCache:
         # Only the owner learns when the writing has stopped, so only it may ask for any.
@@ -122,41 +128,71 @@ class Requests:
             raise InvalidRequestError("the cache is closed, or is not this client's")
         return self._caches[handle]
 
-    async def _pull(self, cache: ServedCache, request: Pull) -> _Done:
-        blocks = unpack_blocks(request.blocks)
-        pull = self._receiver.pull(
-            cache, request.ticket, blocks, request.start, request.prompt, request.priority
-        )
-        return _Done(nbytes=await pull)
+    def _located(self, ticket: Any) -> Any:
+        if isinstance(ticket, Meeting) and not (ticket.boot or ticket.peer):
+            return Meeting(ticket.transfer_id, self._sender.boot)
+        return ticket
 
-    async def _save(self, caches: list[ServedCache], request: Save) -> _Done:
+    async def _receive(self, session: Session, cache: ServedCache, request: m.Pull | m.Expect) -> _Done:
+        blocks = unpack_blocks(request.blocks)
+        order = partial(Order, cache, blocks, request.start, request.prompt, request.priority)
+        if isinstance(request, m.Pull):
+            await self._receiver.pull(order(self._lease), request.ticket)
+        else:
+            accepted = partial(_answer, session, request.id, None)
+            meeting = self._located(request.ticket)
+            await self._receiver.expect(order(request.timeout or self._lease), meeting, accepted)
+        return _Done(nbytes=len(blocks) * cache.spec.layout.block_bytes)
+
+    async def _save(self, caches: list[ServedCache], request: m.Save) -> _Done:
         saved = await self._store.save(caches, request.keys, unpack_blocks(request.blocks), request.priority)
         return _Done(saved.held, saved.nbytes)
 
-    async def _load(self, cache: ServedCache, request: Load) -> _Done:
+    async def _load(self, cache: ServedCache, request: m.Load) -> _Done:
         blocks = unpack_blocks(request.blocks)
-        return _Done(nbytes=await self._store.load(cache, request.keys, blocks, request.priority))
+        await self._store.load(cache, request.keys, blocks, request.priority)
+        return _Done(nbytes=len(blocks) * cache.spec.layout.block_bytes)
 
-    def _free(self, session: Session, request: Free) -> None:
-        self._caches.detach(request.handle)
+    def _free(self, session: Session, request: m.Free) -> None:
+        self._sender.orphaned(self._caches.detach(request.handle))
         self._end(session, request, None)
 
-    async def _reset(self, request: Reset) -> _Done:
+    async def _reset(self, request: m.Reset) -> _Done:
         blocks = await self._store.reset(request.tier, request.model)
         log.info("store reset", tier=request.tier, model=request.model, blocks=blocks)
         return _Done(blocks)
 
-    def _offer(self, session: Session, request: Offer) -> None:
-        caches, blocks = [self._caches[handle] for handle in request.handles], unpack_blocks(request.blocks)
+    def _push(self, session: Session, request: m.Push) -> None:
+        cache = self._own(session, request.handle)
+        ticket = self._offer(session, request, [cache])
+        withdraw = partial(self._sender.withdraw, ticket.shards[0].secret)
+        self._tickets.post_soon(self._located(request.ticket), ticket, cache.spec.seat, withdraw)
+
+    def _offer(self, session: Session, request: m.Offer | m.Push, caches: list[ServedCache]) -> Ticket:
+        blocks = unpack_blocks(request.blocks)
+        if isinstance(request, m.Push):
+            total, layers, transfer_id = request.total, request.layers, request.ticket.transfer_id
+        else:
+            total, layers, transfer_id = len(blocks), None, None
+
+        def parked() -> None:
+            if request.tell_parked:
+                session.report(Result(request.id, last=False, parked=True))
 
         def ended(error: KvdError | None) -> None:
             del session.offers[request.id]
-            nbytes = len(blocks) * sum(cache.spec.layout.block_bytes for cache in caches)
+            nbytes = total * sum(cache.spec.layout.block_bytes for cache in caches)
             self._end(session, request, error, _NOTHING if error else _Done(nbytes=nbytes))
 
-        ticket = self._sender.offer(caches, blocks, request.prompt, ended)
-        session.offers[request.id] = ticket.shards[0].secret
-        session.report(Result(request.id, value=ticket, last=False))
+        stake = Stake([Stock(cache, total) for cache in caches], parked, ended)
+        with ExitStack() as refusal:
+            for stock in stake.stocks:
+                refusal.callback(stock.unpin)
+                stock.advance(blocks, layers)
+            ticket = self._sender.offer(stake, request.prompt, transfer_id)
+            refusal.pop_all()
+        session.offers[request.id] = stake
+        return ticket
 
     def _spawn(self, session: Session, request: Request, work: Coroutine[Any, Any, _Done | None]) -> None:
         task = session.tasks[request.id] = asyncio.create_task(work)
@@ -169,21 +205,10 @@ class Requests:
             error = task.exception()
             self._end(session, request, error, _NOTHING if error else task.result() or _NOTHING)
             return
-        if isinstance(request, Pull) and session.listening:
-            self._release(request.ticket)  # it may have been aborted before it had a claim to end
+        # It may have been aborted before it had a claim to end.
+        if isinstance(request, m.Expect) or (isinstance(request, m.Pull) and session.listening):
+            self._tickets.release_soon(self._located(request.ticket))
         self._end(session, request, AbortedError("the request was aborted"))
-
-    def _release(self, ticket: Ticket) -> None:
-        if len(self._releasing) < limits.REQUESTS_PER_CLIENT:  # else the lease ends the offer
-            task = asyncio.create_task(self._receiver.release(ticket))
-            self._releasing.add(task)
-            task.add_done_callback(self._releasing.discard)
-
-    def _abort(self, session: Session, id: int) -> None:
-        if id in session.tasks:
-            session.tasks[id].cancel()
-        elif id in session.offers:
-            self._sender.withdraw(session.offers[id])
 
     def _end(
         self, session: Session, request: Request, error: BaseException | None, done: _Done = _NOTHING
@@ -192,6 +217,6 @@ class Requests:
         self._journal.ended(request, error, done.nbytes)
 
 
-def _answer(session: Session, id: int, count: int, *, last: bool) -> None:
-    session.report(Result(id, value=count, last=last))
+def _answer(session: Session, id: int, value: int | bytes | None, *, last: bool = False) -> None:
+    session.report(Result(id, value=value, last=last))
     session.flush()

@@ -8,6 +8,7 @@ from typing import Any
 
 import zmq
 
+from kvd.handoff.offered import Stake
 from kvd.protocol.codec import encode
 from kvd.protocol.mailbox import Mailbox
 from kvd.protocol.messages import Result
@@ -20,7 +21,7 @@ class Session:
         self.token = secrets.token_hex(16).encode()
         self.connection = connection
         self.handles: set[str] = set()
-        self.offers: dict[int, str] = {}  # secrets by request id
+        self.offers: dict[int, Stake] = {}  # by request id, pushes too
         self.tasks: dict[int, asyncio.Task[Any]] = {}
         self.saves: set[int] = set()  # the ids of those tasks that only read
         self.listening = True

@@ -73,7 +73,7 @@ class Sessions:
     async def _serve(self, session: Session) -> None:
         goodbye: KvdError | None = None
         try:
-            session.connection.send(encode(Welcome(session.token, self._boot)))
+            session.connection.send(encode(Welcome(session.token, self._boot, self._requests.address)))
             while message := await _receive(session.connection):
                 await self._answer(session, *message)
         except ConnectionError:

@@ -5,12 +5,17 @@
    it, or its lease ends. The last two also stop the claims under way.
 3. Its blocks go back, exactly once, when it has an outcome and no claim is left. A stopped claim is left
    until its movers have reported that they are out.
+4. While it waits, with no claim and no outcome, it may be *parked*: copied to RAM. Its blocks stay until the
+   copying has stopped, and the copy takes their place only if it is still waiting then.
+5. A push is an offer like any other. That its bytes come gradually is no concern of these rules.
 """
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
+from kvd.handoff.attendance import Attendance
 from kvd.protocol.errors import AbortedError, InvalidRequestError, KvdError, TicketError, TransferError
+from kvd.protocol.spec import Seat
 
 
 @dataclass(frozen=True)
@@ -32,11 +37,15 @@ Instructions = list[StopClaim | ReturnBlocks]
 
 @dataclass
 class _Offer:
-    ranks: int = 0  # of the receiver, known from its first claim
-    claimed: set[int] = field(default_factory=set)
-    pulled: int = 0
+    receivers: Attendance = field(default_factory=Attendance)
     claims: set[str] = field(default_factory=set)
+    spoilt: bool = False  # a claim has ended without its bytes
+    parking: bool = False
     failure: KvdError | None = None
+
+    @property
+    def pulled(self) -> bool:
+        return not self.claims and not self.spoilt and self.receivers.complete
 
 
 class Offers:
@@ -68,15 +77,13 @@ class Offers:
         self._deadlines[secret] = now + self.lease
         self._deadlines.move_to_end(secret)
 
-    def claimed(self, secret: str, token: str, rank: int, ranks: int, now: float) -> None:
+    def claimed(self, secret: str, token: str, seat: Seat, now: float) -> None:
         self.require_open(secret)
         offer = self._offers[secret]
-        if not 0 <= rank < ranks or token in self._secret_of_claim:
-            raise InvalidRequestError("a claim needs a rank below its ranks, and a token of its own")
-        if rank in offer.claimed or offer.ranks not in (0, ranks):
+        if token in self._secret_of_claim:
+            raise InvalidRequestError("a claim needs a token of its own")
+        if not offer.receivers.admit(seat):
             raise TicketError("the ticket is good for one pull, and another has it")
-        offer.ranks = ranks
-        offer.claimed.add(rank)
         offer.claims.add(token)
         self._secret_of_claim[token] = secret
         self.renewed(secret, token, now)
@@ -86,15 +93,26 @@ class Offers:
         offer = self._offers[secret]
         offer.claims.remove(token)
         if pulled:
-            offer.pulled += 1
             return self._settle(secret)
+        offer.spoilt = True
         return self._fail(secret, TransferError("the receiver's pull failed or was aborted"))
 
-    def declined(self, secret: str) -> Instructions:
-        return self._fail(secret, AbortedError("the receiver released the ticket"))
+    def is_waiting(self, secret: str) -> bool:
+        offer = self._offers[secret]
+        return not (offer.claims or offer.failure or offer.pulled)
 
-    def withdrawn(self, secret: str) -> Instructions:
-        return self._revoke(secret, AbortedError("the sender withdrew the offer"))
+    def parking_began(self, secret: str) -> None:
+        self._offers[secret].parking = True
+
+    def parking_ended(self, secret: str) -> Instructions:
+        self._offers[secret].parking = False
+        return self._settle(secret)
+
+    def declined(self, secret: str, reason: KvdError | None = None) -> Instructions:
+        return self._fail(secret, reason or AbortedError("the receiver released the ticket"))
+
+    def withdrawn(self, secret: str, reason: KvdError | None = None) -> Instructions:
+        return self._revoke(secret, reason or AbortedError("the sender withdrew the offer"))
 
     def time_passed(self, now: float) -> Instructions:
         instructions: Instructions = []
@@ -110,8 +128,9 @@ class Offers:
         claims = {token: secret for secret, offer in self._offers.items() for token in offer.claims}
         assert claims == self._secret_of_claim
         for secret, offer in self._offers.items():
-            assert offer.pulled + len(offer.claims) <= len(offer.claimed) <= offer.ranks
-            assert offer.claims or not offer.failure, "blocks are held for nobody"
+            assert offer.claims or offer.parking or not (offer.failure or offer.pulled), (
+                "blocks are held for nobody"
+            )
             assert secret in self._deadlines or offer.failure, "an open offer has no lease"
 
     def _revoke(self, secret: str, reason: KvdError) -> Instructions:
@@ -128,12 +147,11 @@ class Offers:
 
     def _settle(self, secret: str) -> Instructions:
         offer = self._offers[secret]
-        complete = 0 < offer.ranks == offer.pulled
-        if offer.claims or not (complete or offer.failure):
+        if offer.claims or offer.parking or not (offer.pulled or offer.failure):
             return []
         del self._offers[secret]
         self._deadlines.pop(secret, None)
-        return [ReturnBlocks(secret, None if complete else offer.failure)]
+        return [ReturnBlocks(secret, None if offer.pulled else offer.failure)]
 
 
 def _gone() -> TicketError:

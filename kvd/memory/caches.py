@@ -9,9 +9,8 @@ import numpy as np
 
 from kvd.memory.arena import Arena
 from kvd.memory.plan import Blocks, End
-from kvd.protocol.claims import Span
 from kvd.protocol.errors import InvalidRequestError
-from kvd.protocol.spec import CacheSpec
+from kvd.protocol.spec import CacheSpec, Region
 from kvd.protocol.status import CacheStatus
 
 
@@ -28,12 +27,13 @@ class ServedCache:
         self._pins = 0
         self._attached = True
 
-    def end(self, blocks: Blocks, layers: Span, heads: Span) -> End:
-        """`heads` are numbered as in the whole model."""
-        layout, own = self.spec.layout, self.spec.heads
-        if not (0 <= layers[0] < layers[1] <= layout.layers and own.start <= heads[0] < heads[1] <= own.stop):
-            raise InvalidRequestError(f"this cache does not hold layers {layers} of heads {heads}")
-        return End(self.arena, layout, blocks, layers, (heads[0] - own.start, heads[1] - own.start))
+    def end(self, blocks: Blocks, region: Region) -> End:
+        spans = []
+        for (start, stop), (first, last) in zip(region, self.spec.region, strict=True):
+            if not first <= start < stop <= last:
+                raise InvalidRequestError(f"this cache does not hold {region}")
+            spans.append((start - first, stop - first))
+        return End(self.arena, self.spec.layout, blocks, *spans)
 
     @contextmanager
     def reading(self, blocks: Blocks) -> Iterator[None]:
@@ -117,8 +117,9 @@ class Caches:
             raise InvalidRequestError("the cache is closed, or its worker is not attached to this daemon")
         return self._by_handle[handle]
 
-    def detach(self, handle: str) -> None:
-        self._by_handle.pop(handle).detach()
+    def detach(self, handle: str) -> ServedCache:
+        (cache := self._by_handle.pop(handle)).detach()
+        return cache
 
     def status(self) -> list[CacheStatus]:
         return [cache.status() for cache in self._by_generation.values()]

@@ -1,14 +1,17 @@
 """The planner: from (layout, blocks, layers, heads) to bytes. It knows no device and moves nothing."""
 
+import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from kvd.memory.arena import Arena
-from kvd.protocol.claims import Span
-from kvd.protocol.layout import Layout
+from kvd.protocol.layout import Layout, Pieces
+from kvd.protocol.spec import Region, Span
 
 Blocks = NDArray[np.int64]
 Order = tuple[int, ...]  # a block's axes (0 layer, 1 head, 2 token), outermost first
@@ -57,6 +60,29 @@ class End(NamedTuple):
         """The order in which this end's bytes lie in memory, which gives it the longest runs."""
         return tuple(sorted(range(3), key=self.strides.__getitem__, reverse=True))
 
+    def part(self, start: int, stop: int) -> "End":
+        return End(self.arena, self.layout, self.blocks[start:stop], self.layers, self.heads)
+
+
+def cut(end: End, tokens: int) -> End:
+    """The same bytes as blocks of fewer tokens. That is all it takes to convert between block sizes."""
+    layout = end.layout
+    if tokens == layout.block_size:
+        return end
+    pieces = _pieces(layout, tokens)
+    starts = end.blocks[:, None] * end.block_stride + np.arange(0, layout.block_size, tokens) * end.strides[2]
+    return end._replace(layout=pieces, blocks=starts.ravel() // pieces.byte_strides[1])
+
+
+@lru_cache(256)
+def _pieces(layout: Layout, tokens: int) -> Pieces:
+    """Where heads lie between them, pieces are unevenly spaced. So ids count in a step that meets all."""
+    layer, block, head, token = layout.byte_strides
+    step = math.gcd(block, tokens * token)
+    last = (layout.blocks - 1) * block + (layout.block_size - tokens) * token
+    changes: dict[str, Any] = {"blocks": last // step + 1, "block_size": tokens, "strides": (layer, step, head, token)}
+    return Pieces(**msgspec.structs.asdict(layout) | changes)
+
 
 def slices(end: End, nbytes: int) -> Iterator[tuple[Span, End]]:
     """Cut an end into parts of at most `nbytes` (or one page), each with its positions in `end.blocks`."""
@@ -97,14 +123,19 @@ def neighbours(source: Blocks, target: Blocks) -> Iterator[tuple[int, int, int]]
         yield first_source, first_target, count
 
 
-def cover(wanted: range, shards: list[Span]) -> list[tuple[int, Span]] | None:
-    """Which shard each of the wanted heads comes from, once each. None if a head is in no shard."""
-    parts, head = [], wanted.start
-    while head < wanted.stop:
-        holder = next((index for index, (start, stop) in enumerate(shards) if start <= head < stop), None)
-        if holder is None:
-            return None
-        stop = min(shards[holder][1], wanted.stop)
-        parts.append((holder, (head, stop)))
-        head = stop
+def cover(wanted: Region, shards: list[Region]) -> list[tuple[int, Region]] | None:
+    """Which shard each wanted layer and head comes from, once each. None if one of them is in no shard."""
+    parts, (layer, last_layer) = [], wanted.layers
+    while layer < last_layer:
+        stage = {n: shard for n, shard in enumerate(shards) if shard.layers[0] <= layer < shard.layers[1]}
+        layers = layer, min([last_layer, *(shard.layers[1] for shard in stage.values())])
+        head, last_head = wanted.heads
+        while head < last_head:
+            holder = next((n for n, shard in stage.items() if shard.heads[0] <= head < shard.heads[1]), None)
+            if holder is None:
+                return None
+            heads = head, min(stage[holder].heads[1], last_head)
+            parts.append((holder, Region(layers, heads)))
+            head = heads[1]
+        layer = layers[1]
     return parts

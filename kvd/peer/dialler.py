@@ -15,7 +15,7 @@ from kvd.protocol import limits
 from kvd.protocol.address import Address
 from kvd.protocol.errors import CapacityError, DaemonDeadError, HandshakeError, TransferError
 
-_Dial = tuple[Address, str]
+_Dial = tuple[Address, str | None]
 _MOST_NAMES = 8
 
 
@@ -28,8 +28,9 @@ class Dialler:
         self._dialling: dict[_Dial, asyncio.Task[Link]] = {}
         self._resolver = ThreadPoolExecutor(8, "resolver")
 
-    async def link_to(self, address: Address, boot: str) -> Link:
-        if (link := self._live_link(boot)) and address in link.names:
+    async def link_to(self, address: Address, boot: str | None) -> Link:
+        """With no `boot`, to whichever daemon is at that address."""
+        if (link := self._live_link(boot or self._boot_at(address))) and address in link.names:
             return link
         key = address, boot
         if key not in self._dialling:
@@ -59,8 +60,12 @@ class Dialler:
                 raise CapacityError(f"transfers from {limits.PEERS} peers are under way already")
             self._links.pop(idle).close(TransferError("the link was closed to make room for another"))
 
-    def _live_link(self, boot: str) -> Link | None:
-        if (link := self._links.pop(boot, None)) and not link.failure:
+    def _boot_at(self, address: Address) -> str | None:
+        links = self._links.values()
+        return next((link.boot for link in links if address in link.names and not link.failure), None)
+
+    def _live_link(self, boot: str | None) -> Link | None:
+        if boot and (link := self._links.pop(boot, None)) and not link.failure:
             self._links[boot] = link
             return link
         return None
@@ -70,21 +75,21 @@ class Dialler:
         if not dial.cancelled() and not dial.exception() and len(dial.result().names) < _MOST_NAMES:
             dial.result().names.add(key[0])
 
-    async def _dial(self, address: Address, boot: str) -> Link:
+    async def _dial(self, address: Address, boot: str | None) -> Link:
         """However many ways a ticket finds to spell an address, one boot gets one link."""
         hosts = await self._allowed_hosts(address)
         link = self._live_link(boot) or await self._open_any(hosts, address.port, boot)
-        if (first := self._live_link(boot)) and first is not link:
+        if (first := self._live_link(link.boot)) and first is not link:
             link.close(TransferError("another link to this peer was opened first"))
-        return self._links.setdefault(boot, link)
+        return self._links.setdefault(link.boot, link)
 
-    async def _open_any(self, hosts: list[str], port: int, boot: str) -> Link:
+    async def _open_any(self, hosts: list[str], port: int, boot: str | None) -> Link:
         for host in hosts[:-1]:
             with suppress(TransferError):
                 return await self._open(Address(host, port), boot)
         return await self._open(Address(hosts[-1], port), boot)
 
-    async def _open(self, address: Address, boot: str) -> Link:
+    async def _open(self, address: Address, boot: str | None) -> Link:
         link = Link(self._context, self._settings, address)
         await link.open(boot)
         return link

@@ -17,14 +17,29 @@ from kvd.memory.queue import SliceQueue
 from kvd.memory.source import Part, reads
 from kvd.peer import wire
 from kvd.peer.lanes import Lane, Slice, fetch_slices
-from kvd.peer.messages import UNANSWERED, ClaimOffer, Decline, Finish, Hello, PeerRequest, Renew, Reply
+from kvd.peer.messages import (
+    UNANSWERED,
+    AwaitProgress,
+    CallOff,
+    ClaimOffer,
+    Collect,
+    Decline,
+    Finish,
+    Hello,
+    PeerRequest,
+    Post,
+    Renew,
+    Reply,
+)
 from kvd.peer.settings import PeerSettings
 from kvd.protocol.address import Address
-from kvd.protocol.claims import Claim, Grant
+from kvd.protocol.claims import Claim, Grant, Progress
 from kvd.protocol.codec import Decoder, encode
-from kvd.protocol.errors import HandshakeError, InvalidRequestError, KvdError, TransferError
+from kvd.protocol.errors import Failure, HandshakeError, InvalidRequestError, KvdError, TransferError
 from kvd.protocol.mailbox import Mailbox
 from kvd.protocol.messages import VERSION
+from kvd.protocol.spec import Seat
+from kvd.protocol.ticket import Ticket
 
 _decode_reply = Decoder[Reply](Reply)
 _UNREACHABLE = zmq.EVENT_CLOSED | zmq.EVENT_CONNECT_RETRIED
@@ -38,6 +53,7 @@ _REFUSED = (
 class Link:
     def __init__(self, context: zmq.SyncContext, settings: PeerSettings, address: Address) -> None:
         self.address = address
+        self.boot = ""  # known once it is open
         self.names: set[Address] = set()  # for it, that tickets have used and peer.allow has let pass
         self.failure: KvdError | None = None
         self._settings = settings
@@ -60,9 +76,10 @@ class Link:
     def idle(self) -> bool:
         return not self._waiting and not self._claims
 
-    async def open(self, boot: str) -> None:
+    async def open(self, boot: str | None) -> None:
         try:
-            await self._ask(lambda id: Hello(id, VERSION, boot))
+            greeting = await self._ask(lambda id: Hello(id, VERSION, boot or ""))
+            self.boot = boot = boot or greeting.boot
             async with asyncio.timeout(self._settings.timeout):
                 for _ in range(self._settings.lanes):
                     await self._open_lane(boot)
@@ -113,8 +130,24 @@ class Link:
     async def renew(self, secret: str, token: str | None) -> float:
         return (await self._ask(lambda id: Renew(id, secret, token))).lease
 
-    def decline(self, secret: str) -> None:
-        self._send(Decline(UNANSWERED, secret))
+    def decline(self, secret: str, reason: Failure | None) -> None:
+        self._send(Decline(UNANSWERED, secret, reason))
+
+    async def progress(self, token: str, seen: list[Progress], seconds: float) -> list[Progress]:
+        return (await self._ask(lambda id: AwaitProgress(id, token, seen, self._briefly(seconds)))).progress
+
+    async def post(self, transfer_id: str, ticket: Ticket, seat: Seat) -> None:
+        await self._ask(lambda id: Post(id, transfer_id, ticket, seat))
+
+    async def collect(self, transfer_id: str, seconds: float) -> Ticket | None:
+        return (await self._ask(lambda id: Collect(id, transfer_id, self._briefly(seconds)))).ticket
+
+    async def call_off(self, transfer_id: str, reason: Failure) -> Ticket | None:
+        return (await self._ask(lambda id: CallOff(id, transfer_id, reason))).ticket
+
+    def _briefly(self, seconds: float) -> float:
+        """A peer that waits any longer to answer could not be told from a dead one."""
+        return min(seconds, self._settings.timeout / 4)
 
     def _send(self, request: PeerRequest) -> None:
         if not self.failure:

@@ -15,19 +15,34 @@ from kvd.memory.plan import End
 from kvd.memory.source import Source
 from kvd.peer import wire
 from kvd.peer.lanes import Lane, serve_slices
-from kvd.peer.messages import UNANSWERED, ClaimOffer, Decline, Finish, Hello, PeerRequest, Renew, Reply
+from kvd.peer.messages import (
+    UNANSWERED,
+    AwaitProgress,
+    CallOff,
+    ClaimOffer,
+    Collect,
+    Decline,
+    Finish,
+    Hello,
+    PeerRequest,
+    Post,
+    PushRequest,
+    Renew,
+    Reply,
+)
 from kvd.peer.settings import PeerSettings
 from kvd.protocol import limits
 from kvd.protocol.address import Address
 from kvd.protocol.claims import Claim, Grant, Read
 from kvd.protocol.codec import Decoder, encode, id_of
-from kvd.protocol.errors import ConfigError, Failure, HandshakeError, KvdError, TicketError
+from kvd.protocol.errors import CapacityError, ConfigError, Failure, HandshakeError, KvdError, TicketError
 from kvd.protocol.mailbox import Mailbox
 from kvd.protocol.messages import VERSION, require_same_version
 
 log = structlog.get_logger()
 _decode_request = Decoder[PeerRequest](PeerRequest)
 _MOST_HANDSHAKES = 256
+_LONGEST_WAIT_SECONDS = 10
 
 
 class LocalOffers(Source, Protocol):
@@ -45,6 +60,7 @@ class Listener:
         self._settings = settings
         self._offers = offers
         self._handshakes: dict[asyncio.Task[None], None] = {}  # the oldest first
+        self._waits: set[asyncio.Task[None]] = set()
         self.lanes: set[Lane] = set()
         with ExitStack() as opened:
             authenticator = ThreadAuthenticator(context)
@@ -77,28 +93,55 @@ class Listener:
 
     def close(self) -> None:
         self._opened.close()
-        for handshake in self._handshakes:
-            handshake.cancel()
+        for task in (*self._handshakes, *self._waits):
+            task.cancel()
         for lane in self.lanes:
             lane.cut()
             lane.join()
 
     def _take_request(self, peer: bytes, data: bytes) -> None:
         try:
-            reply = self._answer(_decode_request(data))
+            request = _decode_request(data)
+            if not isinstance(request, PushRequest):
+                self._reply(peer, self._answer(request))
+            elif len(self._waits) < limits.MEETINGS:
+                self._waits.add(task := asyncio.create_task(self._answer_later(peer, request)))
+                task.add_done_callback(self._waits.discard)
+            else:
+                raise CapacityError(f"{limits.MEETINGS:,} requests of peers are waiting already")
         except KvdError as error:
-            reply = Reply(id_of(data) or UNANSWERED, failure=Failure.of(error))
+            self._reply(peer, Reply(id_of(data) or UNANSWERED, failure=Failure.of(error)))
+
+    def _reply(self, peer: bytes, reply: Reply) -> None:
         if reply.id != UNANSWERED:
             self._control.send(encode(reply), to=peer)
+
+    async def _answer_later(self, peer: bytes, request: PushRequest) -> None:
+        offers, reply = self._offers, partial(Reply, request.id)
+        try:
+            match request:
+                case AwaitProgress(_, token, seen, seconds):
+                    answer = reply(progress=await offers.progress(token, seen, _bounded(seconds)))
+                case Post(_, transfer_id, ticket, seat):
+                    await offers.post(transfer_id, ticket, seat)
+                    answer = reply()
+                case Collect(_, transfer_id, seconds):
+                    answer = reply(ticket=await offers.collect(transfer_id, _bounded(seconds)))
+                case CallOff(_, transfer_id, reason):
+                    answer = reply(ticket=await offers.call_off(transfer_id, reason))
+        except KvdError as error:
+            answer = reply(failure=Failure.of(error))
+        self._reply(peer, answer)
 
     def _answer(self, request: PeerRequest) -> Reply:
         match request:
             case Hello():
                 require_same_version(sender=VERSION, receiver=request.version)
-                if request.boot != self._offers.boot:
+                if request.boot not in ("", self._offers.boot):
                     raise TicketError(
                         f"the ticket is from an earlier boot of the daemon at {self._settings.advertise}"
                     )
+                return Reply(request.id, boot=self._offers.boot)
             case ClaimOffer():
                 return Reply(request.id, grant=self._offers.grant(request.claim))
             case Renew():
@@ -106,7 +149,7 @@ class Listener:
             case Finish():
                 self._offers.finish(request.token, request.pulled)
             case Decline():
-                self._offers.decline(request.secret)
+                self._offers.decline(request.secret, request.reason)
         return Reply(request.id)
 
     async def _admit(self, connection: socket.socket, origin: str) -> None:
@@ -124,6 +167,10 @@ class Listener:
             refusal.pop_all()
         work = partial(serve_slices, self._offers.reading)
         self.lanes.add(Lane(connection, work, on_end=lambda lane, _: self.lanes.discard(lane)))
+
+
+def _bounded(seconds: float) -> float:
+    return max(0, min(_LONGEST_WAIT_SECONDS, seconds))
 
 
 def _bind(router: zmq.SyncSocket, listen: Address) -> socket.socket:

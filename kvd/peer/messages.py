@@ -3,9 +3,11 @@
 import msgspec
 
 from kvd.memory.plan import Order
-from kvd.protocol.claims import Claim, Grant, Read
+from kvd.protocol.claims import Claim, Grant, Progress, Read
 from kvd.protocol.codec import Numbered
 from kvd.protocol.errors import Failure
+from kvd.protocol.spec import Seat
+from kvd.protocol.ticket import Ticket, TransferId
 
 # The control link
 
@@ -14,7 +16,7 @@ class Hello(Numbered, frozen=True):
     """The first message. Its form never changes, so that any two versions can tell that they differ."""
 
     version: int
-    boot: str  # the one that the dialler's ticket names
+    boot: str  # the one that the dialler's ticket names, or empty if any will do
 
 
 class ClaimOffer(Numbered, frozen=True):
@@ -33,9 +35,33 @@ class Renew(Numbered, frozen=True):
 
 class Decline(Numbered, frozen=True):
     secret: str
+    reason: Failure | None = None
 
 
-PeerRequest = Hello | ClaimOffer | Finish | Renew | Decline
+class AwaitProgress(Numbered, frozen=True):
+    token: str
+    seen: list[Progress]
+    seconds: float
+
+
+class Post(Numbered, frozen=True):
+    transfer_id: TransferId
+    ticket: Ticket
+    seat: Seat
+
+
+class Collect(Numbered, frozen=True):
+    transfer_id: TransferId
+    seconds: float
+
+
+class CallOff(Numbered, frozen=True):
+    transfer_id: TransferId
+    reason: Failure
+
+
+PushRequest = AwaitProgress | Post | Collect | CallOff
+PeerRequest = Hello | ClaimOffer | Finish | Renew | Decline | PushRequest
 UNANSWERED = 0  # the id of a request whose sender waits for no reply
 
 
@@ -43,6 +69,9 @@ class Reply(Numbered, frozen=True, omit_defaults=True):
     failure: Failure | None = None
     grant: Grant | None = None
     lease: float = 0
+    boot: str = ""
+    progress: list[Progress] = msgspec.field(default_factory=list)
+    ticket: Ticket | None = None
 
 
 # The lanes

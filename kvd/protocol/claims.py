@@ -1,10 +1,12 @@
-"""What a receiver says to the daemon that holds an offer. The same on one node and between two."""
+"""What a receiver says to the daemon that holds an offer. The same on one node and between two.
+
+Layers and heads are numbered as in the whole model. Positions count from the offer's first token, in steps of
+the greatest size that divides both sides' blocks: a receiver never names the sender's block ids.
+"""
 
 import msgspec
 
-from kvd.protocol.spec import Meaning
-
-Span = tuple[int, int]  # start and stop
+from kvd.protocol.spec import Meaning, Span
 
 
 class Claim(msgspec.Struct, frozen=True):
@@ -18,11 +20,26 @@ class Claim(msgspec.Struct, frozen=True):
     blocks: int
     rank: int
     ranks: int
+    layers: Span | None = None  # None: all
+    block_size: int | None = None  # None: its pages cannot be cut
 
 
-class Grant(msgspec.Struct, frozen=True):
+class Progress(msgspec.Struct, frozen=True, array_like=True):
+    """What is computed of a shard: the positions below `done`, and up to `begun` its layers below `layer`."""
+
+    done: int = 0
+    begun: int = 0
+    layer: int = 0
+
+
+class Grant(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Each list has an entry for each shard."""
+
     lease: float  # seconds
-    heads: list[Span]  # of the model, for each shard
+    heads: list[Span]
+    layers: list[Span] | None = None  # None: all
+    block_size: int | None = None  # None: the receiver's
+    progress: list[Progress] | None = None  # None: complete
 
 
 class Read(msgspec.Struct, frozen=True, array_like=True):
@@ -30,6 +47,6 @@ class Read(msgspec.Struct, frozen=True, array_like=True):
 
     token: str
     shard: int
-    blocks: Span  # positions in the offer: a receiver never names the sender's block ids
+    positions: Span
     layers: Span
-    heads: Span  # of the model
+    heads: Span

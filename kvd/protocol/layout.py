@@ -104,6 +104,13 @@ class Layout(msgspec.Struct, frozen=True, dict=True):
         return self.offset + last_row + self.row_bytes
 
 
+class Pieces(Layout, frozen=True, dict=True):
+    """A cache whose blocks are cut into runs of tokens. Only some block ids are real: see `plan.cut`."""
+
+    def _require_no_overlap(self) -> None:
+        pass
+
+
 def require_int(name: str, value: object, *, least: int, most: int = 2**63 - 1) -> None:
     if type(value) is not int or not least <= value <= most:
         raise InvalidRequestError(f"{name} is {value!r}; it must be a whole number from {least} to {most}")

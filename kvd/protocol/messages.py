@@ -12,16 +12,18 @@ from kvd.protocol import limits
 from kvd.protocol.codec import Numbered
 from kvd.protocol.errors import Failure, HandshakeError
 from kvd.protocol.spec import CacheSpec
-from kvd.protocol.ticket import Ticket
+from kvd.protocol.ticket import Meeting, Ticket
 
 VERSION = 1
 HEALTHY = "SUCCESS"
+BACKGROUND = 2**31  # the priority of copies that nobody waits for
 
 BlockIds = Annotated[bytes, msgspec.Meta(max_length=4 * limits.BLOCKS_PER_REQUEST)]  # little-endian uint32
 Handles = Annotated[list[str], msgspec.Meta(min_length=1, max_length=limits.RANKS)]
 Key = Annotated[bytes, msgspec.Meta(min_length=1, max_length=limits.KEY_BYTES)]
 Keys = Annotated[list[Key], msgspec.Meta(max_length=limits.KEYS_PER_REQUEST)]
 Label = Annotated[str, msgspec.Meta(max_length=limits.LABEL_CHARACTERS)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=limits.BLOCKS_PER_REQUEST)]
 TierName = Literal["ram", "disk"]
 PromptDigest = Annotated[bytes, msgspec.Meta(max_length=limits.PROMPT_DIGEST_BYTES)]
 
@@ -72,6 +74,7 @@ class GetStatus(Message, frozen=True):
 class Welcome(Message, frozen=True):
     token: bytes  # the routing id for this client's input and output sockets
     boot: str
+    peer: str | None = None  # where other daemons reach this one
 
 
 class Goodbye(Message, frozen=True):
@@ -114,6 +117,7 @@ class Offer(Transfer, frozen=True):
     handles: Handles
     blocks: BlockIds
     prompt: PromptDigest
+    tell_parked: bool = False
 
 
 class Pull(Transfer, frozen=True):
@@ -125,12 +129,51 @@ class Pull(Transfer, frozen=True):
     priority: int
 
 
+class Push(Transfer, frozen=True):
+    """An offer of `total` blocks whose ticket goes to a meeting. It begins as an Advance does."""
+
+    handle: str
+    ticket: Meeting
+    total: Count
+    blocks: BlockIds
+    layers: Count | None
+    prompt: PromptDigest
+    tell_parked: bool = False
+
+
+class Advance(Numbered, frozen=True):
+    """More of the push with this id is computed: the first `layers` (None: all) of its last chunk."""
+
+    blocks: BlockIds  # if any, they are the next chunk
+    layers: Count | None
+
+
+class Expect(Transfer, frozen=True):
+    """A pull of whichever ticket comes to a meeting."""
+
+    handle: str
+    ticket: Meeting
+    blocks: BlockIds
+    start: Count
+    prompt: PromptDigest
+    priority: int
+    timeout: Annotated[float, msgspec.Meta(gt=0)] | None  # None: a lease
+
+
 class Hold(Numbered, frozen=True):
     ticket: Ticket
 
 
 class Release(Numbered, frozen=True):
     ticket: Ticket
+
+
+class HoldPush(Numbered, frozen=True):
+    ticket: Meeting
+
+
+class ReleasePush(Numbered, frozen=True):
+    ticket: Meeting
 
 
 class Save(Transfer, frozen=True):
@@ -150,6 +193,10 @@ class Reserve(Numbered, frozen=True):
 
     handle: str
     keys: Keys
+
+
+class ReserveAny(Reserve, frozen=True):
+    """Its hits need not lead. The answer has a byte for each key: 1 if it is held."""
 
 
 class Load(Transfer, frozen=True):
@@ -172,7 +219,10 @@ class Abort(Numbered, frozen=True):
     """End the request with this id as soon as is safe. That request's own result is the answer."""
 
 
-Request = Offer | Pull | Hold | Release | Save | Lookup | Reserve | Load | Reset | Free | Abort
+HandoffRequest = Offer | Pull | Push | Expect | Hold | Release | HoldPush | ReleasePush
+StoreRequest = Save | Lookup | Reserve | ReserveAny | Load | Reset
+Amendment = Abort | Advance  # of an earlier request, with no result of its own
+Request = HandoffRequest | StoreRequest | Free | Amendment
 
 
 # The output socket
@@ -183,8 +233,9 @@ class Subscribe(Message, frozen=True):
 
 
 class Result(Numbered, frozen=True, omit_defaults=True):
-    """The end of a request. An offer and a reservation have one result before their last."""
+    """The end of a request. Offers, expectations and reservations have an answer before it."""
 
     failure: Failure | None = None
-    value: Ticket | int | None = None
+    value: Ticket | int | bytes | None = None
     last: bool = True
+    parked: bool = False  # an offer has moved to RAM, so its blocks are free

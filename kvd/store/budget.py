@@ -23,6 +23,7 @@ class Budget:
     def __init__(self, capacity: int, history: History) -> None:
         self.capacity = capacity
         self.used = 0
+        self.lent = 0  # of what is used
         self.evicted = 0
         self._history = history
         self._slot_bytes: dict[Index, int] = {}
@@ -62,6 +63,23 @@ class Budget:
                 room.vacated.setdefault(owner, []).extend(evicted)
                 self.used -= len(evicted) * self._slot_bytes[owner]
             self.evicted += len(evicted)
+
+    def lend(self, nbytes: int) -> dict[Index, list[int]] | None:
+        """Set bytes aside for another use, up to half of all. Returns what was vacated, or None for a no."""
+        if self.lent + nbytes > self.capacity // 2:
+            return None
+        self.lent += nbytes
+        self.used += nbytes
+        return self.make_fit()
+
+    def repay(self, nbytes: int) -> None:
+        self.lent -= nbytes
+        self.used -= nbytes
+
+    def make_fit(self) -> dict[Index, list[int]]:
+        """Evict what is above the capacity, as far as it is not pinned."""
+        index = next(iter(self._slot_bytes), None)
+        return self.take(index, 0).vacated if index else {}
 
     def release(self, index: Index, count: int) -> None:
         """That many slots from `take` were not filled."""

@@ -1,7 +1,7 @@
 """A pool: the blocks of one model in one tier.
 
-A stored block is always [layer, head, token, row] with all of the model's heads, whatever the parallelism and
-the order of axes of the engine that saved it.
+A stored block is always [layer, head, token, row] with all of the model's layers and heads, whatever the
+parallelism and the order of axes of the engine that saved it.
 """
 
 import asyncio
@@ -14,9 +14,8 @@ from numpy.typing import NDArray
 
 from kvd.memory.arena import Arena
 from kvd.memory.plan import End
-from kvd.protocol.claims import Span
 from kvd.protocol.layout import Layout
-from kvd.protocol.spec import CacheSpec
+from kvd.protocol.spec import CacheSpec, Region, Span
 from kvd.store.index import Index, Keys, Slots
 
 
@@ -30,8 +29,7 @@ class Model(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, spec: CacheSpec) -> "Model":
-        block = msgspec.structs.replace(spec.layout, blocks=1, heads=spec.total_heads, strides=None, offset=0)
-        return cls(spec.identity, spec.model, spec.label or spec.model, block.in_order("BLHNC"))
+        return cls(spec.identity, spec.model, spec.label or spec.model, spec.stored.layout)
 
 
 class Pool(Index, ABC):
@@ -69,8 +67,8 @@ class Pool(Index, ABC):
         """Nobody uses it any more."""
 
 
-def end_of(arena: Arena, layout: Layout, slots: Slots, heads: Span | None = None) -> End:
-    return End(arena, layout, slots, (0, layout.layers), heads or (0, layout.heads))
+def end_of(arena: Arena, layout: Layout, slots: Slots, region: Region | None = None) -> End:
+    return End(arena, layout, slots, *(region or ((0, layout.layers), (0, layout.heads))))
 
 
 def spans(slots: list[int]) -> Iterator[Span]:

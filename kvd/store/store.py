@@ -11,10 +11,10 @@ import structlog
 
 from kvd.memory.caches import ServedCache
 from kvd.memory.movers import Movers
-from kvd.memory.plan import Blocks, cover
+from kvd.memory.plan import Blocks, End, cover, cut
 from kvd.protocol.errors import InvalidRequestError, TransferError
 from kvd.protocol.messages import TierName
-from kvd.protocol.spec import CacheSpec, require_same_meaning
+from kvd.protocol.spec import CacheSpec, Region, require_same_meaning
 from kvd.protocol.status import StoreStatus
 from kvd.store.disk import DiskPool, DiskTier
 from kvd.store.disk_io import DiskIO, Share
@@ -108,12 +108,30 @@ class Store:
                 answer(len(now_in_ram) + len(on_disk))
                 await asyncio.sleep(seconds)
 
+    async def reserve_any(
+        self, spec: CacheSpec, keys: Keys, answer: Callable[[bytes], None], seconds: float
+    ) -> None:
+        """For sliding windows and Mamba states, of which only some blocks of a prefix are ever saved."""
+        kinds, held = self._history.asked(_hashes(spec, keys)), np.zeros(len(keys), np.bool_)
+        with self._using(self._existing(spec)) as pools, ExitStack() as pins:
+            for pool in filter(None, (pools.ram, pools.disk)):
+                found = (slots := pool.find(keys)) != NONE
+                pool.touch(slots[found], self._history.now, kinds[found])
+                pins.enter_context(pool.pinned(slots[found]))
+                held |= found
+            answer(held.tobytes())
+            await asyncio.sleep(seconds)
+
+    async def lend(self, nbytes: int) -> Callable[[], None]:
+        await self.recovered.wait()
+        return await self._ram.lend(nbytes)
+
     async def save(self, caches: list[ServedCache], keys: Keys, blocks: Blocks, priority: int) -> Saved:
-        _require_one_each(keys, blocks)
-        spec = caches[0].spec
+        _require_keys_for(caches[0], keys, blocks)
+        spec = caches[0].spec.stored
         with ExitStack() as pins:
             for cache in caches:
-                require_same_meaning(spec.meaning, cache.spec.meaning)
+                require_same_meaning(spec.meaning, cache.spec.stored.meaning)
                 pins.enter_context(cache.reading(blocks))
             shares = _shares(caches, blocks)
             if not self._ram.capacity:
@@ -125,8 +143,8 @@ class Store:
             async def fill(start: int, slots: Slots) -> int:
                 if not ram.is_present(last := int(slots.max())):
                     await self._ram.chore(ram.make_present, last)
-                missing = blocks[start : start + len(slots)]
-                pairs = [(source._replace(blocks=missing), ram.end(slots, heads)) for heads, source in shares]
+                stop = start + len(slots)
+                pairs = [(source.part(start, stop), ram.end(slots, region)) for region, source in shares]
                 await self._movers.copy(pairs, priority)
                 return len(slots)
 
@@ -137,37 +155,24 @@ class Store:
             await self._write(pools, keys, kinds, shares)
             return Saved(sum(map(len, pools.match(keys))), len(added) * ram.block_bytes)
 
-    async def load(self, cache: ServedCache, keys: Keys, blocks: Blocks, priority: int) -> int:
-        """Returns the bytes moved."""
-        _require_one_each(keys, blocks)
-        spec = cache.spec
-        heads, layers = (spec.heads.start, spec.heads.stop), (0, spec.layout.layers)
-        with cache.writing(blocks), self._using(self._existing(spec)) as pools:
-            ram, disk = pools.ram, pools.disk
+    async def load(self, cache: ServedCache, keys: Keys, blocks: Blocks, priority: int) -> None:
+        _require_keys_for(cache, keys, blocks)
+        region = cache.spec.region
+        with cache.writing(blocks), self._using(self._existing(cache.spec.stored)) as pools:
+            ram, disk, target = pools.ram, pools.disk, _by_key(cache, blocks, region)
             slots = ram.find(keys) if ram else np.full(len(keys), NONE)
             in_ram, rest = slots != NONE, np.flatnonzero(slots == NONE)
             rest_keys = [keys[position] for position in rest.tolist()]
             on_disk = disk.find(rest_keys) if disk else slots[rest]
             if len(absent := rest[on_disk == NONE]):
                 raise TransferError(f"the store does not hold key {absent[0]} of these {len(keys)}")
-            target, done = cache.end(blocks[rest], layers, heads), 0
             with _pinned(disk, on_disk):
                 if ram:
-                    await self._copy_out(
-                        ram, slots[in_ram], (heads, target._replace(blocks=blocks[in_ram])), priority
-                    )
-                # Follow a read-ahead as its blocks land, rather than read them a second time.
-                while ram and len(landed := await ram.next_to_land(rest_keys[done:])):
-                    part = target._replace(blocks=target.blocks[done : done + len(landed)])
-                    await self._copy_out(ram, landed, (heads, part), priority)
-                    done += len(landed)
-                if disk and self._disk_io:
-                    disk.times[on_disk] = self._history.now
-                    share = heads, target._replace(blocks=target.blocks[done:])
-                    await self._disk_io.read_into_cache(
-                        disk, rest_keys[done:], on_disk[done:], share, priority
-                    )
-        return len(blocks) * spec.layout.block_bytes
+                    share = region, target._replace(blocks=target.blocks[in_ram])
+                    await self._copy_out(ram, slots[in_ram], share, priority)
+                if len(rest):
+                    share = region, target._replace(blocks=target.blocks[rest])
+                    await self._load_from_disk(pools, rest_keys, on_disk, share, priority)
 
     async def reset(self, tier_name: TierName | None, model: str | None) -> int:
         """Returns the blocks dropped, counted in each tier."""
@@ -217,10 +222,24 @@ class Store:
             tier.counts.hits += len(hits)
 
     async def _copy_out(self, ram: RamPool, slots: Slots, share: Share, priority: int) -> None:
-        heads, target = share
+        region, target = share
         ram.times[slots] = self._history.now
         with ram.pinned(slots):
-            await self._movers.copy([(ram.end(slots, heads), target)], priority)
+            await self._movers.copy([(ram.end(slots, region), target)], priority)
+
+    async def _load_from_disk(
+        self, pools: _Pools, keys: Keys, slots: Slots, share: Share, priority: int
+    ) -> None:
+        ram, disk, disk_io = pools.ram, pools.disk, self._disk_io
+        assert disk and disk_io
+        (region, target), done = share, 0
+        # Follow a read-ahead as its blocks land, rather than read them a second time.
+        while ram and len(landed := await ram.next_to_land(keys[done:])):
+            await self._copy_out(ram, landed, (region, target.part(done, done + len(landed))), priority)
+            done += len(landed)
+        disk.times[slots] = self._history.now
+        share = region, target.part(done, len(keys))
+        await disk_io.read_into_cache(disk, keys[done:], slots[done:], share, priority)
 
     async def _read_ahead(self, pools: _Pools, keys: Keys, kinds: Kinds) -> None:
         """Bring into RAM what it has room for of the hits on disk."""
@@ -277,18 +296,24 @@ def _hashes(spec: CacheSpec, keys: Keys) -> Hashes:
     return hashes_of(keys, seed=int(spec.identity[:16], 16))
 
 
-def _require_one_each(keys: Keys, blocks: Blocks) -> None:
-    if len(keys) != len(blocks):
-        raise InvalidRequestError(f"there are {len(keys)} keys for {len(blocks)} blocks")
+def _require_keys_for(cache: ServedCache, keys: Keys, blocks: Blocks) -> None:
+    each = cache.spec.layout.block_size // cache.spec.stored.layout.block_size
+    if len(keys) != each * len(blocks):
+        raise InvalidRequestError(
+            f"there are {len(keys)} keys for {len(blocks)} blocks, which take {each} each"
+        )
+
+
+def _by_key(cache: ServedCache, blocks: Blocks, region: Region) -> End:
+    return cut(cache.end(blocks, region), cache.spec.stored.layout.block_size)
 
 
 def _shares(caches: list[ServedCache], blocks: Blocks) -> list[Share]:
-    """Each of the model's heads once, from the first rank that has it."""
-    spec = caches[0].spec
-    held = [(cache.spec.heads.start, cache.spec.heads.stop) for cache in caches]
-    if (shares := cover(range(spec.total_heads), held)) is None:
+    """Each of the model's layers and heads once, from the first rank that has it."""
+    whole, held = caches[0].spec.stored.region, [cache.spec.region for cache in caches]
+    if (shares := cover(whole, held)) is None:
         raise InvalidRequestError(
-            f"a save needs all {spec.total_heads} heads, but these caches have {held}: "
-            "give every rank's handle to Client.save"
+            f"a save needs all {whole.heads[1]} heads of all {whole.layers[1]} layers, but these caches have "
+            f"{'; '.join(map(str, held))}: give every rank's handle to Client.save"
         )
-    return [(heads, caches[holder].end(blocks, (0, spec.layout.layers), heads)) for holder, heads in shares]
+    return [(region, _by_key(caches[holder], blocks, region)) for holder, region in shares]

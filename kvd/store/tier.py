@@ -9,7 +9,7 @@ import sqlite3
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, Generic, TypeVar, cast
 
 import msgspec
@@ -63,8 +63,18 @@ class Tier(ABC, Generic[P]):
             self._add(pool)
             for _ in pool.recover_keys():
                 await asyncio.sleep(0.001)  # a real pause, or other threads would hardly get the GIL
-        for pool in list(self.pools.values())[:1]:  # the capacity may be lower than it was
-            await self._vacate(self._budget.take(pool, 0).vacated)
+        await self._vacate(self._budget.make_fit())  # the capacity may be lower than it was
+
+    async def lend(self, nbytes: int) -> Callable[[], None]:
+        """Set room aside for another use. Calling the result gives it back."""
+        if (vacated := self._budget.lend(nbytes)) is not None:
+            with ExitStack() as loan:
+                loan.callback(self._budget.repay, nbytes)
+                fits = self._budget.used <= self.capacity
+                await self._vacate(vacated)
+                if fits:
+                    return loan.pop_all().close
+        raise CapacityError(f"the store has no room for {nbytes:,} bytes")
 
     def pool_for(self, spec: CacheSpec) -> P:
         if pool := self.pools.pop(spec.identity, None):
