@@ -26,18 +26,27 @@ _NOTHING = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | libc.MAP_NORESERVE
 
 
 class HostArena(Arena):
+    on_host = True
     device = "cpu"
     _name = "kvd-arena"
     _sparse = False
 
     @classmethod
-    def create(cls, nbytes: int) -> Self:
+    def create(cls, nbytes: int, device: str = "cpu") -> Self:
+        return cls(cls._new_descriptor(nbytes))
+
+    @classmethod
+    def _new_descriptor(cls, nbytes: int) -> int:
         fd = os.memfd_create(cls._name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         os.ftruncate(fd, min(nbytes, sys.maxsize))
         fcntl.fcntl(fd, fcntl.F_ADD_SEALS, _SEALS)
-        return cls(fd)
+        return fd
 
-    def __init__(self, fd: int) -> None:
+    def __init__(self, fd: int, nbytes: int = 0, device: str = "cpu") -> None:
+        self.address = 0
+        self._take(fd)
+
+    def _take(self, fd: int) -> None:
         self.fd = fd
         self._close_fd = weakref.finalize(self, os.close, fd)
         try:
@@ -61,16 +70,19 @@ class HostArena(Arena):
         if absent > 0 and not self._sparse:
             require_memory(absent)
         try:
-            # Huge pages need an aligned address, so reserve one page more than the arena takes.
-            reserved = self.nbytes + HUGE_PAGE
-            start = libc.mmap(None, reserved, libc.PROT_NONE, _NOTHING, -1, 0)
-            weakref.finalize(self, libc.munmap, start, reserved).atexit = False
-            self.address = start + -start % HUGE_PAGE
+            self.address = self.address or self._reserve()
             self._remap(_READ_WRITE, mmap.MAP_SHARED, self.fd)
             if not self._sparse:
                 self.fault_in(0, self.nbytes, fresh=absent > 0)
         except OSError as error:
             raise CapacityError(f"cannot map an arena of {self.nbytes:,} bytes: {error}") from None
+
+    def _reserve(self) -> int:
+        """Huge pages need an aligned address, so this takes one page more than the arena."""
+        reserved = self.nbytes + HUGE_PAGE
+        start = libc.mmap(None, reserved, libc.PROT_NONE, _NOTHING, -1, 0)
+        weakref.finalize(self, libc.munmap, start, reserved).atexit = False
+        return start + -start % HUGE_PAGE
 
     def fault_in(self, start: int, stop: int, *, fresh: bool) -> None:
         """`start` is a multiple of HUGE_PAGE."""
@@ -97,6 +109,24 @@ class HostArena(Arena):
 
         return torch.from_numpy(np.asarray(self))
 
+    def fence(self) -> None:
+        return None
+
+    def sleep(self, *, keep: bool) -> None:
+        if not keep and not self.asleep:
+            self._remap(_READ_WRITE, _NOTHING, -1)  # so that a stray access does not kill the engine
+            self._close_fd()
+        self.asleep = True
+
+    def wake(self) -> None:
+        if self.asleep and not self._close_fd.alive:
+            try:
+                self._take(self._new_descriptor(self.nbytes))
+            except CapacityError:
+                self._remap(_READ_WRITE, _NOTHING, -1)
+                raise
+        self.asleep = False
+
     def detach(self) -> None:
         if self._close_fd.alive:
             self._remap(_READ_WRITE, mmap.MAP_PRIVATE | libc.MAP_NORESERVE, self.fd)
@@ -109,7 +139,7 @@ class HostArena(Arena):
 
 
 class SparseArena(HostArena):
-    """The store's memory: it takes room only where it is written or faulted in."""
+    """The daemon's own memory: it takes room only where it is written or faulted in."""
 
     _name = "kvd-store"
     _sparse = True

@@ -2,8 +2,10 @@
 
 import ctypes
 import os
+import platform
 from collections.abc import Callable
 from ctypes import c_int, c_long, c_size_t, c_ssize_t, c_void_p
+from mmap import PAGESIZE
 from typing import Any
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -40,6 +42,8 @@ mmap = _bind("mmap", c_ssize_t, c_void_p, c_size_t, c_int, c_int, c_int, c_long)
 munmap = _bind("munmap", c_int, c_void_p, c_size_t)
 madvise = _bind("madvise", c_int, c_void_p, c_size_t, c_int)
 _fallocate = _bind("fallocate", c_int, c_int, c_int, c_long, c_long)
+_mincore = _bind("mincore", c_int, c_void_p, c_size_t, c_void_p)
+_syscall = _bind("syscall", c_long, c_long, c_void_p, c_size_t, c_long, c_void_p, c_long, c_long)
 sendmsg = _bind("sendmsg", c_ssize_t, c_int, ctypes.POINTER(MessageHeader), c_int)
 recvmsg = _bind("recvmsg", c_ssize_t, c_int, ctypes.POINTER(MessageHeader), c_int)
 
@@ -50,8 +54,25 @@ MADV_POPULATE_WRITE = 23  # Linux 5.14
 MADV_COLLAPSE = 25  # Linux 6.1
 IOV_MAX = 1024
 _FALLOC_FL_KEEP_SIZE, _FALLOC_FL_PUNCH_HOLE = 1, 2
+_MBIND = {"x86_64": 237, "aarch64": 235}  # glibc has no wrapper. CUDA runs on no other processor.
+_MPOL_PREFERRED, _MPOL_MF_MOVE = 1, 2
 
 
 def punch_hole(fd: int, offset: int, nbytes: int) -> None:
     """Give a part of a file's room back. It reads as zeros afterwards."""
     _fallocate(fd, _FALLOC_FL_KEEP_SIZE | _FALLOC_FL_PUNCH_HOLE, offset, nbytes)
+
+
+def is_resident(address: int, nbytes: int) -> bool:
+    """Whether every page of the range is in memory. `address` is that of a page."""
+    pages = ctypes.create_string_buffer(-(-nbytes // PAGESIZE))
+    _mincore(address, nbytes, pages)
+    return b"\0" not in pages.raw
+
+
+def prefer_node(address: int, nbytes: int, node: int, *, move: bool) -> None:
+    """Have the range's future pages on this NUMA node while it has room, and with `move` its present ones."""
+    mask = (ctypes.c_uint64 * (node // 64 + 2))()
+    mask[node // 64] = 1 << node % 64
+    flags = _MPOL_MF_MOVE if move else 0
+    _syscall(_MBIND[platform.machine()], address, nbytes, _MPOL_PREFERRED, mask, len(mask) * 64, flags)

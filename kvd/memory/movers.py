@@ -1,31 +1,29 @@
-"""Threads that copy from arena to arena. numpy releases the GIL while it copies."""
+"""Threads that copy from arena to arena. numpy and CUDA release the GIL while they copy."""
 
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
 
-import numpy as np
-from numpy.typing import NDArray
-
-from kvd.memory.plan import End, neighbours, slices
+from kvd.memory.direct import copy_on_host, start_on_gpu
+from kvd.memory.plan import End, slices
 from kvd.memory.queue import SliceQueue
+from kvd.memory.staging import own_stage
 from kvd.protocol.errors import DaemonDeadError
 
 Move = Callable[[], None]
 
+_HOST_SLICE_BYTES = 2 << 20, 8 << 20  # the least and the most
+_GPU_SLICE_BYTES = 16 << 20, 64 << 20
+
 
 def copy(source: End, target: End) -> None:
-    """One strided copy for each run of blocks, across all layers. Fancy indexing is three times slower."""
-    from_blocks, to_blocks = _view(source), _view(target)
-    for start, to, count in neighbours(source.blocks, target.blocks):
-        to_blocks[to : to + count] = from_blocks[start : start + count]
-
-
-def _view(end: End) -> NDArray[np.uint8]:
-    """[block, layer, head, token, byte]. numpy refuses a view that would reach outside the arena."""
-    shape = end.layout.blocks, *end.shape, end.layout.row_bytes
-    strides = end.block_stride, *end.strides, 1
-    return np.ndarray(shape, np.uint8, np.asarray(end.arena), end.offset, strides)
+    """Between two ends of one shape, on any devices. However it ends, nothing touches them afterwards."""
+    if source.arena.on_host and target.arena.on_host:
+        copy_on_host(source, target)
+    elif wait := start_on_gpu(source, target):
+        wait()
+    else:
+        own_stage().copy(source, target)
 
 
 class Movers:
@@ -41,13 +39,15 @@ class Movers:
     def depth(self) -> int:
         return self._queue.depth
 
-    def slice_bytes(self, total: int) -> int:
+    def slice_bytes(self, total: int, *, on_host: bool = True) -> int:
         """Enough slices to occupy every thread, none so long that an urgent transfer waits for it."""
-        return min(max(total // len(self._threads), 2 << 20), 8 << 20)
+        least, most = _HOST_SLICE_BYTES if on_host else _GPU_SLICE_BYTES
+        return min(max(total // len(self._threads), least), most)
 
     async def copy(self, pairs: list[tuple[End, End]], priority: int) -> None:
         """Each pair is a source and a target of one shape."""
-        nbytes = self.slice_bytes(sum(target.nbytes for _, target in pairs))
+        on_host = all(source.arena.on_host and target.arena.on_host for source, target in pairs)
+        nbytes = self.slice_bytes(sum(target.nbytes for _, target in pairs), on_host=on_host)
         moves = (
             partial(copy, read, written)
             for source, target in pairs

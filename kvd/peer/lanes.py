@@ -5,10 +5,11 @@ import socket
 import threading
 from collections import deque
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, closing, suppress
 
 from kvd.memory.plan import End
 from kvd.memory.queue import Job, SliceQueue
+from kvd.memory.staging import own_stage
 from kvd.peer import wire
 from kvd.peer.messages import LaneRead
 from kvd.protocol.claims import Read
@@ -40,7 +41,8 @@ class Lane:
 
         def run() -> None:
             try:
-                work(connection)
+                with closing(own_stage()):
+                    work(connection)
             except Exception as error:
                 loop.call_soon_threadsafe(ended, error)
             else:

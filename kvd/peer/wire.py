@@ -1,7 +1,8 @@
 """What travels on a lane.
 
 First each side proves that it has the cluster key. Then the dialler sends reads and gets one frame for each,
-in order: KV bytes, or a failure. The kernel gathers and scatters those straight from and to the arenas.
+in order: KV bytes, or a failure. The kernel gathers and scatters those straight from and to host arenas.
+A GPU's pass through the thread's stage.
 """
 
 import asyncio
@@ -16,10 +17,11 @@ import numpy as np
 
 from kvd.memory import libc
 from kvd.memory.plan import End, Order, runs
+from kvd.memory.staging import Piece, own_stage
 from kvd.peer.keys import ClusterKey
 from kvd.protocol import limits
 from kvd.protocol.codec import encode
-from kvd.protocol.errors import HandshakeError
+from kvd.protocol.errors import HandshakeError, KvdError
 
 _HEADER = struct.Struct("!?Q")  # whether KV follows rather than a message, and how many bytes
 _NONCE_BYTES = _PROOF_BYTES = 32
@@ -87,7 +89,18 @@ def send_message(lane: socket.socket, message: object) -> None:
 
 def send_kv(lane: socket.socket, source: End, order: Order) -> None:
     lane.sendall(_HEADER.pack(True, source.nbytes), socket.MSG_MORE)
-    _move(libc.sendmsg, socket.MSG_NOSIGNAL, lane, source, order)
+    if source.arena.on_host:
+        _move(libc.sendmsg, socket.MSG_NOSIGNAL, lane, source, order)
+    else:
+        send_staged(lane, source, order)
+
+
+def send_staged(lane: socket.socket, source: End, order: Order) -> None:
+    """The body of a KV frame, the same bytes as the kernel would gather."""
+    try:
+        own_stage().read(source, order, lambda piece: lane.sendall(piece.data, socket.MSG_NOSIGNAL))
+    except KvdError as error:  # a refusal sent now would be taken for KV, so the lane must end
+        raise ConnectionError(f"a frame broke off: {error}") from error
 
 
 def receive(lane: socket.socket, target: End | None = None) -> bytes | None:
@@ -97,8 +110,22 @@ def receive(lane: socket.socket, target: End | None = None) -> bytes | None:
         return _receive_exactly(lane, nbytes)
     if not is_kv or target is None or nbytes != target.nbytes:
         raise ConnectionError(f"an unexpected frame of {nbytes} bytes")
-    _move(libc.recvmsg, socket.MSG_WAITALL, lane, target, target.order)
+    if target.arena.on_host:
+        _move(libc.recvmsg, socket.MSG_WAITALL, lane, target, target.order)
+    else:
+        receive_staged(lane, target)
     return None
+
+
+def receive_staged(lane: socket.socket, target: End) -> None:
+    def fill(piece: Piece) -> None:
+        unfilled = piece.data
+        while unfilled:
+            if not (count := lane.recv_into(unfilled, 0, socket.MSG_WAITALL)):
+                raise ConnectionError("the lane was closed")
+            unfilled = unfilled[count:]
+
+    own_stage().write(target, target.order, fill)
 
 
 def _receive_exactly(lane: socket.socket, nbytes: int) -> bytes:

@@ -2,16 +2,16 @@
 
 import asyncio
 import sqlite3
-import threading
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 import structlog
 
-from kvd.memory.host import SparseArena
 from kvd.memory.movers import Movers, copy
+from kvd.memory.pinning import Buffer
 from kvd.memory.plan import End
+from kvd.memory.staging import own_stage
 from kvd.protocol.claims import Span
 from kvd.protocol.errors import TransferError
 from kvd.store.disk import DiskPool, DiskTier
@@ -35,7 +35,6 @@ class DiskIO:
     def __init__(self, tier: DiskTier) -> None:
         self._tier = tier
         self._threads = Movers(_THREADS, "disk")
-        self._local = threading.local()
 
     async def write_from_ram(self, pool: DiskPool, keys: Keys, kinds: Kinds, ram: RamPool) -> None:
         """Writes what RAM still holds when this starts."""
@@ -128,12 +127,9 @@ class DiskIO:
             self._tier.counts.damaged += len(slots)
             self._tier.chore(pool.forget, slots).add_done_callback(asyncio.Future.exception)
 
-    def _buffer(self, pool: DiskPool) -> tuple[SparseArena, memoryview]:
+    def _buffer(self, pool: DiskPool) -> tuple[Buffer, memoryview]:
         """This thread's room for one block: its checksum is right before any of it reaches a cache."""
-        arena = getattr(self._local, "arena", None)
-        if arena is None or arena.nbytes < pool.block_bytes:
-            arena = self._local.arena = SparseArena.create(pool.block_bytes)
-            arena.fault_in(0, arena.nbytes, fresh=True)
+        arena = own_stage().buffer("disk", pool.block_bytes)
         return arena, np.asarray(arena)[: pool.block_bytes].data
 
 

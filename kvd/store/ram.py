@@ -6,16 +6,14 @@ Whoever keeps that descriptor open keeps the pool for the next daemon. When nobo
 import os
 import secrets
 import struct
-import threading
 from typing import Protocol
 
 import msgspec
 import numpy as np
 import structlog
 
-from kvd.memory import libc
-from kvd.memory.capacity import require_memory
-from kvd.memory.host import HUGE_PAGE, SparseArena
+from kvd.memory.host import HUGE_PAGE
+from kvd.memory.pinning import PinnableArena
 from kvd.memory.plan import End
 from kvd.protocol import limits
 from kvd.protocol.claims import Span
@@ -49,14 +47,13 @@ def _whole_pages(nbytes: int) -> int:
 
 
 class RamPool(Pool):
-    def __init__(self, model: Model, slots: int, arena: SparseArena, keeper: Keeper, name: str) -> None:
+    def __init__(self, model: Model, slots: int, arena: PinnableArena, keeper: Keeper, name: str) -> None:
         super().__init__(model, np.ndarray(slots, RECORD, np.asarray(arena), _HEADER_BYTES))
         self._arena = arena
-        self._growing = threading.Lock()
         self._keeper = keeper
         self._name = name
         self._layout = msgspec.structs.replace(model.block, blocks=slots, offset=self.data_offset(slots))
-        self._present = self._layout.offset  # the pages up to here have been faulted in
+        arena.divide(self._layout.offset, self.block_bytes)
 
     @staticmethod
     def data_offset(slots: int) -> int:
@@ -70,23 +67,18 @@ class RamPool(Pool):
 
     def recover_links(self) -> None:
         super().recover_links()
-        self._present = _whole_pages(self._offset(self.extent))
+        self._arena.present = _whole_pages(self._offset(self.extent))
 
     def is_present(self, slot: int) -> bool:
-        return self._offset(slot + 1) <= self._present
+        return self._offset(slot + 1) <= self._arena.present
 
     def make_present(self, slot: int) -> None:
         """Fault in the memory up to this slot, as huge pages. Blocks; any thread may call it."""
-        with self._growing:
-            if not self.is_present(slot):
-                needed = _whole_pages(self._offset(slot + 1))
-                require_memory(needed - self._present)  # others may have taken it since the daemon started
-                self._arena.fault_in(self._present, needed, fresh=True)
-                self._present = needed
+        self._arena.grow(self._offset(slot + 1))
 
     def discard(self, slots: list[int]) -> None:
         for start, stop in spans(slots):
-            libc.punch_hole(self._arena.fd, self._offset(start), (stop - start) * self.block_bytes)
+            self._arena.discard(self._offset(start), self._offset(stop))
 
     def erase(self) -> None:
         os.pwrite(self._arena.fd, bytes(len(_FORMAT)), 0)
@@ -113,7 +105,9 @@ class RamTier(Tier[RamPool]):
 
     def _create(self, model: Model) -> RamPool:
         slots, name, described = self._slots(model), f"store-{secrets.token_hex(8)}", encode(model)
-        arena = SparseArena.create(RamPool.data_offset(slots) + _whole_pages(slots * model.block.block_bytes))
+        arena = PinnableArena.create(
+            RamPool.data_offset(slots) + _whole_pages(slots * model.block.block_bytes)
+        )
         os.pwrite(arena.fd, _HEADER.pack(_FORMAT, slots, len(described)) + described, 0)
         self.chore(self._keeper.keep, name, arena.fd)
         return RamPool(model, slots, arena, self._keeper, name)
@@ -122,7 +116,7 @@ class RamTier(Tier[RamPool]):
         pools: dict[str, RamPool] = {}
         for name, fd in self._inherited.items():
             try:
-                pool = self._reopen_one(name, SparseArena(fd))
+                pool = self._reopen_one(name, PinnableArena(fd))
                 if pools.setdefault(pool.model.identity, pool) is not pool:
                     raise InvalidRequestError("another holds the same model")
             except KvdError as error:
@@ -130,7 +124,7 @@ class RamTier(Tier[RamPool]):
                 self._keeper.drop(name)
         return list(pools.values())
 
-    def _reopen_one(self, name: str, arena: SparseArena) -> RamPool:
+    def _reopen_one(self, name: str, arena: PinnableArena) -> RamPool:
         header = os.pread(arena.fd, _HEADER_BYTES, 0).ljust(_HEADER_BYTES)
         found, slots, length = _HEADER.unpack_from(header)
         if found != _FORMAT:

@@ -1,0 +1,1 @@
+"""Arenas and copies on NVIDIA GPUs, through the driver. Only this package imports cuda-bindings."""
