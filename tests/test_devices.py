@@ -201,6 +201,17 @@ def test_sleep_frees_memory_once_both_sides_let_go_and_wake_keeps_the_addresses(
     assert tensor[-1] == 9
 
 
+def test_a_wake_without_memory_leaves_the_arena_asleep(monkeypatch):
+    arena = HostArena.create(1 << 20)
+    arena.sleep(keep=False)
+    with monkeypatch.context() as patch, pytest.raises(CapacityError):
+        patch.setattr("kvd.memory.capacity.available_memory", lambda: 0)
+        arena.wake()
+    assert arena.asleep
+    arena.wake()
+    assert os.fstat(arena.fd).st_size == 1 << 20
+
+
 def test_sleep_can_keep_the_contents():
     arena = noise(1 << 20)
     before = np.asarray(arena).copy()

@@ -116,6 +116,7 @@ class HostArena(Arena):
         if not keep and not self.asleep:
             self._remap(_READ_WRITE, _NOTHING, -1)  # so that a stray access does not kill the engine
             self._close_fd()
+            self.fd = -1
         self.asleep = True
 
     def wake(self) -> None:
@@ -123,6 +124,7 @@ class HostArena(Arena):
             try:
                 self._take(self._new_descriptor(self.nbytes))
             except CapacityError:
+                self.fd = -1
                 self._remap(_READ_WRITE, _NOTHING, -1)
                 raise
         self.asleep = False

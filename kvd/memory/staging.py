@@ -6,6 +6,7 @@ them. Where they are cut depends only on the end's shape, so two ends of one sha
 
 import threading
 from collections.abc import Callable, Hashable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
@@ -19,7 +20,6 @@ from kvd.memory.plan import End, Order
 from kvd.protocol.errors import CapacityError
 
 _PIECE_BYTES = 2 << 20  # or one block, if that is more
-_local = threading.local()
 
 
 class Piece(NamedTuple):
@@ -72,7 +72,7 @@ class Stage:
         if source.arena.on_host:
             self.write(target, target.order, lambda piece: copy_on_host(piece.of(source), piece.staged))
         else:
-            self.read(source, source.order, lambda piece: _copy_now(piece.staged, piece.of(target)))
+            self.read(source, source.order, lambda piece: _start_copy(piece.staged, piece.of(target))())
 
     def buffer(self, purpose: Hashable, nbytes: int) -> Buffer:
         """At least `nbytes`. It replaces any smaller buffer of that purpose."""
@@ -111,22 +111,23 @@ class Stage:
             wait()
 
 
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.stage = Stage()
+
+
+_local = _Local()
+
+
 def own_stage() -> Stage:
     """This thread's. It takes no memory until it is used; a thread that ends early should close it."""
-    stage: Stage = vars(_local).get("stage") or vars(_local).setdefault("stage", Stage())
-    return stage
+    return _local.stage
 
 
-def _start_copy(source: End, target: End) -> Wait | None:
-    """One of the ends is a buffer. None if the copy is done already."""
+def _start_copy(source: End, target: End) -> Wait:
+    """One of the ends is a buffer. On the host the wait does the work, as late as a GPU might."""
     if source.arena.on_host and target.arena.on_host:
-        copy_on_host(source, target)
-        return None
+        return partial(copy_on_host, source, target)
     if wait := start_on_gpu(source, target):
         return wait
     raise CapacityError("the CUDA driver has no memory left to pin a buffer")
-
-
-def _copy_now(source: End, target: End) -> None:
-    if wait := _start_copy(source, target):
-        wait()
