@@ -108,9 +108,9 @@ def test_the_store_is_reached_directly_across_chunks_and_never_through_a_discard
         for direct in (True, False, True):  # pinned; with a hole; filled and pinned again
             source = whole(noise(BIG.nbytes), BIG, range(64))
             expected, source = after_copying(source, slots), place(source, "cuda:0")
+            if not direct:  # only now, since reading the arena fills its holes
+                arena.discard(HUGE_PAGE, 3 * HUGE_PAGE)
             wait = start_on_gpu(source, slots)
             assert bool(wait) == direct
             wait() if wait else copy(source, slots)
             assert holds(arena, expected)
-            if direct:
-                arena.discard(HUGE_PAGE, 3 * HUGE_PAGE)
