@@ -99,9 +99,12 @@ def loads(cache, story, count):
     return holds(cache, blocks, story)
 
 
+def rank_of(allocate, on, rank, ranks):
+    return allocate(on, replace(LAYOUT, heads=max(1, 4 // ranks)), rank=rank, ranks=ranks, total_heads=4)
+
+
 def ranks_of(allocate, on, count):
-    layout = replace(LAYOUT, heads=max(1, 4 // count))
-    return [allocate(on, layout, rank=rank, ranks=count, total_heads=4) for rank in range(count)]
+    return [rank_of(allocate, on, rank, count) for rank in range(count)]
 
 
 def with_shard(ticket, **changes):
@@ -126,6 +129,10 @@ class RemoteWorker:
 
     def start_pull(self, ticket, blocks):
         self.cache.pull(ticket, blocks)
+
+    def start_push(self, ticket, blocks, story, layers):
+        fill(self.cache, blocks, story)
+        self.cache.push(ticket, blocks, layers=layers)
 
     def start_save(self, story, count):
         fill(self.cache, range(count), story)

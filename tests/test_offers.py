@@ -10,6 +10,7 @@ from hypothesis.stateful import Bundle, RuleBasedStateMachine, invariant, precon
 
 from kvd import KvdError
 from kvd.handoff.offers import Offers, ReturnBlocks
+from kvd.protocol.spec import Seat
 
 LEASE = 10
 
@@ -23,6 +24,7 @@ class OfferLives(RuleBasedStateMachine):
         self.held = set()
         self.claims = {}  # token: (secret, rank)
         self.stopped = set()
+        self.parking = set()
         self.ranks = {}
         self.pulled = Counter()
 
@@ -31,6 +33,7 @@ class OfferLives(RuleBasedStateMachine):
             if isinstance(instruction, ReturnBlocks):
                 secret = instruction.secret
                 self.held.remove(secret)  # raises if returned twice
+                assert secret not in self.parking
                 assert all(secret != claimed for claimed, _ in self.claims.values())
                 every_rank_pulled = all(
                     self.pulled[secret, rank] for rank in range(self.ranks.get(secret, 1))
@@ -48,7 +51,7 @@ class OfferLives(RuleBasedStateMachine):
     @rule(secret=secrets, rank=st.integers(0, 1), ranks=st.integers(1, 2))
     def claim(self, secret, rank, ranks):
         with suppress(KvdError):
-            self.offers.claimed(secret, token := next(self.names), rank, ranks, self.now)
+            self.offers.claimed(secret, token := next(self.names), Seat(rank, rank + 1, ranks), self.now)
             assert secret in self.held
             assert self.ranks.setdefault(secret, ranks) == ranks
             assert not self.pulled[secret, rank]
@@ -72,6 +75,16 @@ class OfferLives(RuleBasedStateMachine):
     def give_up(self, secret, event):
         self.follow(event(self.offers, secret))
 
+    @rule(secret=secrets)
+    def begin_or_end_parking(self, secret):
+        if secret in self.parking:
+            self.parking.remove(secret)
+            self.follow(self.offers.parking_ended(secret))
+        elif secret in self.held and self.offers.is_waiting(secret):
+            assert all(secret != claimed for claimed, _ in self.claims.values())
+            self.parking.add(secret)
+            self.offers.parking_began(secret)
+
     @rule(seconds=st.integers(1, LEASE))
     def wait(self, seconds):
         self.now += seconds
@@ -87,6 +100,8 @@ class OfferLives(RuleBasedStateMachine):
         assert self.claims.keys() <= self.stopped
         while self.claims:
             self.follow(self.offers.claim_ended(self.claims.popitem()[0], False))
+        for secret in list(self.parking):
+            self.begin_or_end_parking(secret)
         assert not self.held
 
 

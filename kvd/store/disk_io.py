@@ -12,8 +12,8 @@ from kvd.memory.movers import Movers, copy
 from kvd.memory.pinning import Buffer
 from kvd.memory.plan import End
 from kvd.memory.staging import own_stage
-from kvd.protocol.claims import Span
 from kvd.protocol.errors import TransferError
+from kvd.protocol.spec import Region
 from kvd.store.disk import DiskPool, DiskTier
 from kvd.store.history import Kinds
 from kvd.store.index import Keys, Slots
@@ -22,7 +22,7 @@ from kvd.store.ram import RamPool
 
 log = structlog.get_logger()
 
-Share = tuple[Span, End]  # some of the model's heads, and where they are in a cache
+Share = tuple[Region, End]  # some of the model's layers and heads, and where they are in a cache
 
 _THREADS = 8
 _SLICE_BYTES = 2 << 20
@@ -47,8 +47,8 @@ class DiskIO:
     async def write_from_caches(self, pool: DiskPool, keys: Keys, kinds: Kinds, shares: list[Share]) -> None:
         def gather(position: int) -> memoryview:
             arena, block = self._buffer(pool)
-            for heads, source in shares:
-                copy(_one_block(source, position), end_of(arena, pool.model.block, _ONLY_SLOT, heads))
+            for region, source in shares:
+                copy(source.part(position, position + 1), end_of(arena, pool.model.block, _ONLY_SLOT, region))
             return block
 
         await self._commit(pool, await self._write(pool, keys, kinds, gather))
@@ -69,12 +69,12 @@ class DiskIO:
     async def read_into_cache(
         self, pool: DiskPool, keys: Keys, held: Slots, share: Share, priority: int
     ) -> None:
-        heads, target = share
+        region, target = share
 
         def load(position: int) -> bool:
             arena, block = self._buffer(pool)
             if sound := pool.read(held[position], keys[position], block):
-                copy(end_of(arena, pool.model.block, _ONLY_SLOT, heads), _one_block(target, position))
+                copy(end_of(arena, pool.model.block, _ONLY_SLOT, region), target.part(position, position + 1))
             return sound
 
         if damaged := await self._each(pool, len(keys), priority, load):
@@ -131,7 +131,3 @@ class DiskIO:
         """This thread's room for one block: its checksum is right before any of it reaches a cache."""
         arena = own_stage().buffer("disk", pool.block_bytes)
         return arena, np.asarray(arena)[: pool.block_bytes].data
-
-
-def _one_block(end: End, position: int) -> End:
-    return end._replace(blocks=end.blocks[position : position + 1])

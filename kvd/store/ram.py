@@ -16,9 +16,9 @@ from kvd.memory.host import HUGE_PAGE
 from kvd.memory.pinning import PinnableArena
 from kvd.memory.plan import End
 from kvd.protocol import limits
-from kvd.protocol.claims import Span
 from kvd.protocol.codec import Decoder, encode
 from kvd.protocol.errors import InvalidRequestError, KvdError
+from kvd.protocol.spec import Region
 from kvd.store.history import History
 from kvd.store.index import RECORD, Slots
 from kvd.store.pool import Model, Pool, end_of, spans
@@ -59,8 +59,8 @@ class RamPool(Pool):
     def data_offset(slots: int) -> int:
         return _whole_pages(_HEADER_BYTES + slots * RECORD.itemsize)
 
-    def end(self, slots: Slots, heads: Span | None = None) -> End:
-        return end_of(self._arena, self._layout, slots, heads)
+    def end(self, slots: Slots, region: Region | None = None) -> End:
+        return end_of(self._arena, self._layout, slots, region)
 
     def block(self, slot: int) -> memoryview:
         return np.asarray(self._arena)[self._offset(slot) : self._offset(slot + 1)].data
