@@ -22,3 +22,23 @@ def test_an_actor_is_restarted_until_it_has_crashed_too_often():
 
     asyncio.run(main())
     assert starts == {"once": 2, "always": 5}
+
+
+def test_an_actor_that_awaits_something_cancelled_is_restarted_too():
+    async def main():
+        cancelled, restarted = asyncio.Future(), asyncio.Event()
+        cancelled.cancel()
+
+        async def actor():
+            if not supervisor.crashes["actor"]:
+                await cancelled
+            restarted.set()
+            await asyncio.Event().wait()
+
+        supervisor = Supervisor(print)
+        supervisor.start("actor", actor)
+        await asyncio.wait_for(restarted.wait(), 20)
+        await supervisor.stop()
+        assert supervisor.crashes == {"actor": 1}
+
+    asyncio.run(main())

@@ -1,5 +1,7 @@
 """The `kvd` command. Each subcommand imports what it needs when it runs, so that the probe starts quickly."""
 
+import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,8 @@ from kvd.cli.tunables import restart_tuned
 from kvd.protocol.errors import KvdError
 from kvd.protocol.messages import TierName
 from kvd.protocol.paths import Sockets
+
+_PROFILE_SECONDS = 30
 
 
 class _Commands(click.Group):
@@ -31,6 +35,10 @@ _timeout = click.option(
     "--timeout", type=click.FloatRange(0.01, 3600), default=2, show_default=True, help="Seconds to wait."
 )
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def _echo_json(value: object) -> None:
+    click.echo(json.dumps(msgspec.to_builtins(value), indent=2))  # which escapes all but printable ASCII
 
 
 @click.group(cls=_Commands)
@@ -62,7 +70,7 @@ def serve(config_file: Path | None, runtime_dir: Path | None, log_level: str) ->
 @_timeout
 @_json
 def health(runtime_dir: Path | None, timeout: float, as_json: bool) -> None:
-    """Exit with 0 if the daemon answers, else with 1 and the cause."""
+    """Exit with 0 if every part of the daemon answers, else with 1 and the cause."""
     from kvd.client.probe import check_health
 
     cause = None
@@ -88,9 +96,81 @@ def status(runtime_dir: Path | None, timeout: float, as_json: bool) -> None:
 
     found = get_status(Sockets(runtime_dir), timeout)
     if as_json:
-        click.echo(msgspec.json.format(msgspec.json.encode(found)))
+        _echo_json(found)
     else:
         show_status(found)
+
+
+@main.command()
+@_runtime_dir
+@click.option(
+    "--interval",
+    type=click.FloatRange(0.1, 3600),
+    default=1,
+    show_default=True,
+    help="Seconds between views.",
+)
+def top(runtime_dir: Path | None, interval: float) -> None:
+    """Watch transfers and the store, until Ctrl-C."""
+    from kvd.cli.top import run_top
+
+    with suppress(KeyboardInterrupt):
+        run_top(Sockets(runtime_dir), interval)
+
+
+@main.command()
+@click.argument("request_id")
+@_runtime_dir
+@_timeout
+@_json
+def explain(request_id: str, runtime_dir: Path | None, timeout: float, as_json: bool) -> None:
+    """Show a request's recent transfers. Any part of its id will do, or its trace id."""
+    from kvd.cli.show import story_lines
+    from kvd.client import probe
+
+    story = probe.explain(Sockets(runtime_dir), request_id, timeout)
+    if not story.steps:
+        raise click.ClickException(
+            f"this daemon remembers no transfer for {request_id!r}: the request moved no KV on this node, "
+            "or did so too long ago or before a restart"
+        )
+    if as_json:
+        _echo_json({"steps": story.steps, "left_out": story.left_out})
+    else:
+        click.echo("\n".join(story_lines(story)))
+
+
+@main.group()
+def profile() -> None:
+    """Record the daemon's transfers and what its threads do."""
+
+
+@profile.command()
+@_runtime_dir
+def start(runtime_dir: Path | None) -> None:
+    """Start recording."""
+    from kvd.client.probe import start_profile
+
+    start_profile(Sockets(runtime_dir), _PROFILE_SECONDS)
+    click.echo("Recording. `kvd profile stop FILE` writes the trace.")
+
+
+@profile.command()
+@click.argument("file", type=click.Path(path_type=Path))
+@_runtime_dir
+def stop(file: Path, runtime_dir: Path | None) -> None:
+    """Stop recording, and write the trace to FILE, which must be new."""
+    from kvd.client.probe import stop_profile
+
+    try:
+        with file.open("xb") as trace:  # first, since the daemon gives the trace only once
+            trace.write(stop_profile(Sockets(runtime_dir), _PROFILE_SECONDS))
+    except OSError as error:
+        raise click.ClickException(f"cannot write {file}: {error.strerror}") from None
+    except KvdError:
+        file.unlink()
+        raise
+    click.echo(f"Wrote {file}. Open it in Perfetto or chrome://tracing.")
 
 
 @main.command()

@@ -22,6 +22,7 @@ from kvd.protocol.paths import Sockets
 from kvd.protocol.status import Status
 
 _START_SECONDS = 60
+_STOP_AT_ONCE: dict[str, dict[str, object]] = {"service": {"drain": 0}}
 
 
 def free_port_pair() -> int:
@@ -49,7 +50,7 @@ class ScratchDaemon:
         self.config.write_text(
             "".join(
                 f"{name}.{key} = {msgspec.json.encode(value).decode()}\n"
-                for name, table in tables.items()
+                for name, table in (_STOP_AT_ONCE | tables).items()
                 for key, value in table.items()
             )
         )

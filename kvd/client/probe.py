@@ -7,8 +7,10 @@ from typing import TypeVar
 import zmq
 
 from kvd.protocol.codec import Decoder, encode
-from kvd.protocol.errors import DaemonDeadError
-from kvd.protocol.messages import HEALTHY, GetStatus, Heartbeat, Message, Pulse
+from kvd.protocol.errors import DaemonDeadError, InvalidRequestError
+from kvd.protocol.inspection import Explain, Probe, Profile, StartProfile, StopProfile, Story
+from kvd.protocol.limits import LABEL_CHARACTERS
+from kvd.protocol.messages import HEALTHY, GetStatus, Message, Pulse
 from kvd.protocol.paths import Sockets
 from kvd.protocol.status import Status
 
@@ -16,12 +18,38 @@ T = TypeVar("T")
 
 
 def check_health(sockets: Sockets, timeout: float) -> None:
-    if (status := ask(sockets.health, Heartbeat(), Pulse, timeout).status) != HEALTHY:
+    """Raises DaemonDeadError, with the cause, unless every actor and mover of the daemon answers."""
+    probe = Probe(0.8 * timeout)  # the rest is for the answer that names the silent ones
+    if (status := ask(sockets.health, probe, Pulse, timeout).status) != HEALTHY:
         raise DaemonDeadError(status)
 
 
 def get_status(sockets: Sockets, timeout: float) -> Status:
     return ask(sockets.health, GetStatus(), Status, timeout)
+
+
+def explain(sockets: Sockets, part: str, timeout: float) -> Story:
+    """The recent transfers whose request id contains `part`, or whose trace id it is."""
+    if not part:
+        raise InvalidRequestError("the request id is empty")
+    question = Explain(part[-LABEL_CHARACTERS:].encode(errors="replace").decode())
+    return ask(sockets.health, question, Story, timeout)
+
+
+def start_profile(sockets: Sockets, timeout: float) -> None:
+    _ask_profiler(sockets, StartProfile(), timeout)
+
+
+def stop_profile(sockets: Sockets, timeout: float) -> bytes:
+    """The trace since `start_profile`, as JSON that Perfetto and chrome://tracing open."""
+    return _ask_profiler(sockets, StopProfile(), timeout)
+
+
+def _ask_profiler(sockets: Sockets, question: Message, timeout: float) -> bytes:
+    profile = ask(sockets.health, question, Profile, timeout)
+    if profile.failure:
+        raise profile.failure.error()
+    return profile.trace
 
 
 def ask(path: Path, question: Message, answer_type: type[T], timeout: float) -> T:

@@ -44,11 +44,29 @@ class StoreConfig(Table, frozen=True):
     disk_dir: FilePath | None = None
 
 
+class ServiceConfig(Table, frozen=True):
+    drain: Annotated[float, Meta(ge=0, le=3600, description="seconds, from 0 to 3600, without quotes")] = 10
+
+
+class HttpConfig(Table, frozen=True):
+    listen: Annotated[str, Meta(description='"HOST:PORT", such as "127.0.0.1:9420" or "[::1]:9420"')]
+
+
+class TracingConfig(Table, frozen=True):
+    endpoint: Annotated[
+        str,
+        Meta(pattern=r"^https?://\S+\Z", description='a URL, such as "http://127.0.0.1:4318/v1/traces"'),
+    ]
+
+
 class Config(Table, frozen=True):
     runtime_dir: FilePath | None = None
     peer: PeerConfig | None = None
     handoff: HandoffConfig = HandoffConfig()
     store: StoreConfig = StoreConfig()
+    service: ServiceConfig = ServiceConfig()
+    http: HttpConfig | None = None
+    tracing: TracingConfig | None = None
 
 
 _SCHEMA = msgspec.inspect.type_info(Config)

@@ -1,31 +1,47 @@
 """What the actors behind the four ZMQ sockets do with a message."""
 
-from collections.abc import Callable
-from contextlib import suppress
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any
 
+from kvd.daemon.journal import Journal
 from kvd.daemon.requests import Requests
 from kvd.daemon.sessions import Sessions
 from kvd.protocol.codec import Decoder, encode, id_of
-from kvd.protocol.errors import Failure, InvalidRequestError
+from kvd.protocol.errors import Failure, InvalidRequestError, KvdError
+from kvd.protocol.inspection import Explain, Probe, StartProfile, StopProfile
 from kvd.protocol.mailbox import Mailbox
-from kvd.protocol.messages import AreYouReady, GetStatus, Heartbeat, Request, Result
+from kvd.protocol.messages import AreYouReady, GetStatus, Heartbeat, Request, Result, Transfer
 
-Question = AreYouReady | Heartbeat | GetStatus
+Question = AreYouReady | Heartbeat | GetStatus | Probe | Explain | StartProfile | StopProfile
 
 _decode_request = Decoder[Request](Request)
 _decode_question = Decoder[Question](Question)
+_MOST_UNANSWERED = 256
 
 
-def take_request(sessions: Sessions, requests: Requests, token: bytes, data: bytes) -> None:
-    if not (session := sessions.by_token.get(token)):
-        return
-    try:
-        request = _decode_request(data)
-    except InvalidRequestError as error:
-        if (id := id_of(data)) is not None:
-            session.report(Result(id, Failure.of(error)))
-    else:
-        requests.handle(session, request)
+class Input:
+    def __init__(self, sessions: Sessions, requests: Requests, journal: Journal) -> None:
+        self.refusal: KvdError | None = None  # once set, new transfers fail with it
+        self._sessions = sessions
+        self._requests = requests
+        self._journal = journal
+
+    def take(self, token: bytes, data: bytes) -> None:
+        if not (session := self._sessions.by_token.get(token)):
+            return
+        try:
+            request = _decode_request(data)
+        except InvalidRequestError as error:
+            if (id := id_of(data)) is not None:
+                session.report(Result(id, Failure.of(error)))
+            return
+        if self.refusal and isinstance(request, Transfer):
+            self._journal.began(request)
+            self._journal.ended(request, self.refusal, 0)
+            session.report(Result(request.id, Failure.of(self.refusal)))
+        else:
+            self._requests.handle(session, request)
 
 
 def take_subscription(sessions: Sessions, token: bytes, _: bytes) -> None:
@@ -33,8 +49,25 @@ def take_subscription(sessions: Sessions, token: bytes, _: bytes) -> None:
         session.flush()
 
 
-def answer_question(
-    mailbox: Mailbox, answer: Callable[[Question], object], asker: bytes, data: bytes
-) -> None:
-    with suppress(InvalidRequestError):
-        mailbox.send(encode(answer(_decode_question(data))), to=asker)
+class Questions:
+    def __init__(self, mailbox: Mailbox, answer: Callable[[Question], object]) -> None:
+        """Where `answer` gives a coroutine, other questions are answered while it runs."""
+        self._mailbox = mailbox
+        self._answer = answer
+        self._unanswered: set[asyncio.Task[None]] = set()
+
+    def take(self, asker: bytes, data: bytes) -> None:
+        try:
+            answer = self._answer(_decode_question(data))
+        except InvalidRequestError:
+            return
+        if not asyncio.iscoroutine(answer):
+            self._mailbox.send(encode(answer), to=asker)
+        elif len(self._unanswered) < _MOST_UNANSWERED:
+            self._unanswered.add(task := asyncio.create_task(self._send_later(answer, asker)))
+            task.add_done_callback(self._unanswered.discard)
+        else:
+            answer.close()
+
+    async def _send_later(self, answer: Coroutine[Any, Any, object], asker: bytes) -> None:
+        self._mailbox.send(encode(await answer), to=asker)

@@ -1,6 +1,30 @@
 """What `kvd status` shows. It holds no secret."""
 
+from bisect import bisect_left
+from itertools import accumulate
+
 import msgspec
+
+# The upper bounds of a histogram's buckets, in seconds. One more bucket takes the rest.
+BOUNDS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+
+
+class Histogram(msgspec.Struct):
+    counts: list[int] = msgspec.field(default_factory=lambda: [0] * (len(BOUNDS) + 1))
+    total: float = 0  # seconds
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect_left(BOUNDS, seconds)] += 1
+        self.total += seconds
+
+    def since(self, earlier: "Histogram") -> "Histogram":
+        counts = [now - then for now, then in zip(self.counts, earlier.counts, strict=True)]
+        return Histogram(counts, self.total - earlier.total)
+
+    def bound(self, share: float) -> float | None:
+        """The lowest bound that this share of the observations stay within. None if there are none."""
+        running = list(accumulate(self.counts))
+        return (*BOUNDS, float("inf"))[bisect_left(running, share * running[-1])] if running[-1] else None
 
 
 class CacheStatus(msgspec.Struct):
@@ -21,6 +45,10 @@ class Counters(msgspec.Struct):
     completed: int = 0
     failed: int = 0
     bytes: int = 0
+
+    @property
+    def under_way(self) -> int:
+        return self.submitted - self.completed - self.failed
 
 
 class PeerStatus(msgspec.Struct):
@@ -62,3 +90,9 @@ class Status(msgspec.Struct):
     operations: dict[str, Counters]
     store: StoreStatus
     peer: PeerStatus | None
+    latencies: dict[str, Histogram] = {}  # of completed transfers, by operation
+    loop_lag: Histogram = msgspec.field(default_factory=Histogram)
+    mover_queue: int = 0  # jobs that wait for a mover
+    crashes: dict[str, int] = {}  # by actor
+    draining: bool = False
+    profiling: bool = False
