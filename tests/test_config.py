@@ -1,3 +1,4 @@
+import re
 from ipaddress import ip_network
 from pathlib import Path
 
@@ -29,7 +30,13 @@ def load(tmp_path, text, encoding="utf-8"):
         ('[peer]\nlisten = "127.0.0.1:1"', "peer.key_file is missing; write .*kvd keygen"),
         (PEER + 'allow = "10.0.0.0/8"', "peer.allow: .*; write a list"),
         (PEER + "allow = [10]", "peer.allow: .*; write a list"),
-        ("[handoff\n", "not valid TOML.*line 1"),
+        ("[handoff\n", r"not valid TOML.*line 1.*'\[handoff'"),
+        ("[handoff]\nlease =\N{NO-BREAK SPACE}3", "line 2.*has a no-break space"),
+        ("runtime_dir = \u201c/run/kvd\u201d", "line 1.*has a left double quotation mark"),
+        ("ab" * 32 + "\n", r"not valid TOML.*column 65\)$"),
+        ('runtime_dir = "~no such user/kvd"', "names no user's home"),
+        ("[http]", "http.listen is missing; write"),
+        ('[tracing]\nendpoint = "collector:4318"', "tracing.endpoint: .*; write a URL"),
     ],
 )
 def test_a_mistake_is_named_with_what_to_write(tmp_path, text, message):
@@ -54,6 +61,15 @@ def test_the_example_loads_and_it_and_the_manual_have_every_key():
         if not description.endswith("table"):
             assert f"{key.rpartition('.')[2]} = " in example
             assert f"`{key}`" in manual
+    assert set(re.findall(r"^\| `([\w.]+)` \|", manual, re.MULTILINE)) <= described_keys().keys()
+
+
+def test_the_example_loads_with_every_line_switched_on(tmp_path):
+    example = re.sub(
+        r"^# (?=\[\w+\]$|\w+ = )", "", (ROOT / "config/kvd.toml").read_text(), flags=re.MULTILINE
+    )
+    config = load(tmp_path, example)
+    assert None not in (config.peer, config.http, config.tracing, config.store.disk)
 
 
 def settings(key_file, **keys):

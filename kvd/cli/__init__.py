@@ -27,7 +27,7 @@ class _Commands(click.Group):
 
 _runtime_dir = click.option(
     "--runtime-dir",
-    type=click.Path(path_type=Path),
+    type=click.Path(path_type=Path, readable=False),
     help="Where the daemon's sockets are. Default: $KVD_RUNTIME_DIR, else /run/kvd for root and "
     "$XDG_RUNTIME_DIR/kvd for others.",
 )

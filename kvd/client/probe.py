@@ -59,7 +59,9 @@ def ask(path: Path, question: Message, answer_type: type[T], timeout: float) -> 
         try:
             plain.connect(str(path))
         except OSError as error:
-            raise DaemonDeadError(f"cannot reach kvd in {path.parent}: {error.strerror or error}") from None
+            hint = "; only the daemon's user and group may" if isinstance(error, PermissionError) else ""
+            cause = f"{error.strerror or error}{hint}"
+            raise DaemonDeadError(f"cannot reach kvd in {path.parent}: {cause}") from None
     with zmq.Context() as context, context.socket(zmq.DEALER) as dealer:
         dealer.linger = 0
         dealer.connect(f"ipc://{path}")

@@ -4,6 +4,7 @@ import difflib
 import os
 import re
 import tomllib
+import unicodedata
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -75,20 +76,26 @@ _SCHEMA = msgspec.inspect.type_info(Config)
 def load_config(path: Path) -> Config:
     """Relative paths in the file are relative to the file."""
     try:
-        table = tomllib.loads(path.read_text("utf-8-sig"))
+        table = tomllib.loads(text := path.read_text("utf-8-sig"))
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError:
         raise ConfigError(f"{path} is not UTF-8 text: save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{path} is not valid TOML: {error}") from None
+        raise ConfigError(f"{path} is not valid TOML: {error}{_quote_line(text, str(error))}") from None
     try:
         config = msgspec.convert(table, Config)
     except msgspec.ValidationError as error:
         raise ConfigError(f"{path}: {_explain(str(error))}") from None
 
     def beside(name: str) -> str:
-        return str(path.parent / Path(name).expanduser())
+        try:
+            os.fsencode(name)
+            return str(path.parent / Path(name).expanduser())
+        except UnicodeError:
+            raise ConfigError(f"{path}: the path {name!a} needs a UTF-8 locale") from None
+        except RuntimeError:
+            raise ConfigError(f"{path}: the path {name!r} names no user's home") from None
 
     replace = msgspec.structs.replace
     return replace(
@@ -111,6 +118,17 @@ def described_keys(table: Any = _SCHEMA, prefix: str = "") -> dict[str, str]:
         else:
             keys[name] = kind.extra_json_schema["description"]
     return keys
+
+
+def _quote_line(text: str, error: str) -> str:
+    """The line that the parser names, with escapes: a no-break space or a curly quote is hard to see."""
+    if not (place := re.search(r"at line (\d+), column (\d+)", error)):
+        return ""
+    line, column = text.split("\n")[int(place[1]) - 1], int(place[2])
+    if (odd := line[column - 1 : column]).isascii():
+        # A key file given by mistake must not be printed.
+        return f": {line[:200]!a}" if re.search(r"[=:\[`]", line) else ""
+    return f": {line[:200]!a} has a {unicodedata.name(odd, 'strange character').lower()}; retype it"
 
 
 def _explain(error: str) -> str:
