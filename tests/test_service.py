@@ -17,7 +17,7 @@ from kvd.protocol.paths import Sockets
 from tests.prometheus import get, tool
 from tests.relay import Relay
 from tests.service_manager import ManagedDaemon
-from tests.support import ALL, BIG, eventually, holds, offered
+from tests.support import ALL, BIG, eventually, fill, holds, offered
 from tests.test_cli import kvd
 
 UNIT = Path(__file__).parent.parent / "systemd/kvd.service"
@@ -131,6 +131,21 @@ def test_the_deadline_or_a_second_signal_ends_the_drain(stalled_pull, drain, sec
     assert daemon.process.wait(30) == 0
     assert isinstance(pull.exception(), KvdError)
     assert ('"abandoned": 1' in daemon.log.read_text()) != second_signal
+
+
+def test_a_push_that_is_half_computed_goes_on_during_the_drain(allocate, stack):
+    daemon = stack.enter_context(ManagedDaemon(service={"drain": 600}))
+    sender, receiver = allocate(daemon), allocate(daemon)
+    fill(sender, [1, 2], "a")
+    ticket = receiver.expect([3, 4])
+    push = sender.push(ticket, [1, 2], layers=1)
+    eventually(lambda: daemon.status().operations["push"].submitted)
+    daemon.process.terminate()
+    eventually(lambda: daemon.status().draining)
+    sender.advance(push)
+    assert (push.exception(), receiver.finished(ticket).exception()) == (None, None)
+    assert holds(receiver, [3, 4], "a")
+    assert daemon.process.wait(30) == 0
 
 
 def test_an_offer_that_nobody_reads_does_not_delay_a_stop(allocate, stack):

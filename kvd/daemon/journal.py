@@ -14,7 +14,6 @@ from kvd.protocol.status import Counters, Histogram
 
 log = structlog.get_logger()
 
-_MOVING = ("pull", "push", "save", "load")  # the others wait for a counterpart
 _OPERATIONS = (
     "offer",
     "pull",
@@ -40,8 +39,8 @@ class Journal:
 
     @property
     def moving(self) -> int:
-        """The transfers under way that will end by themselves."""
-        return sum(self.counters[name].under_way for name in _MOVING)
+        """The transfers under way, less the offers, which only wait to be read."""
+        return sum(counted.under_way for name, counted in self.counters.items() if name != "offer")
 
     def began(self, request: Request) -> None:
         if not isinstance(request, Transfer):

@@ -137,7 +137,9 @@ def _share_out(order: Order, ticket: Ticket, claims: list[_Claimed]) -> None:
         for grant, index in ((claimed.grant, index) for claimed, index in shards)
     ]
     if (shares := cover(spec.region, offered)) is None:
-        raise HandshakeError(f"the receiver needs {spec.region}, but the ticket has only {'; '.join(map(str, offered))}")
+        raise HandshakeError(
+            f"the receiver needs {spec.region}, but the ticket has only {'; '.join(map(str, offered))}"
+        )
     ours, theirs = spec.layout.block_size, ticket.block_size or spec.layout.block_size
     tokens = math.gcd(ours, theirs)
     start, stop = order.start * ours // tokens, ticket.blocks * theirs // tokens

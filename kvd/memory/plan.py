@@ -80,7 +80,11 @@ def _pieces(layout: Layout, tokens: int) -> Pieces:
     layer, block, head, token = layout.byte_strides
     step = math.gcd(block, tokens * token)
     last = (layout.blocks - 1) * block + (layout.block_size - tokens) * token
-    changes: dict[str, Any] = {"blocks": last // step + 1, "block_size": tokens, "strides": (layer, step, head, token)}
+    changes: dict[str, Any] = {
+        "blocks": last // step + 1,
+        "block_size": tokens,
+        "strides": (layer, step, head, token),
+    }
     return Pieces(**msgspec.structs.asdict(layout) | changes)
 
 
