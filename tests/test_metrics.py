@@ -37,7 +37,7 @@ def scraped():
         assert cache.lookup(keys_of("a", 7)) == 5
         assert loads(cache, "a", 4)
         save(cache, "b", 5)
-        cache.offer([20, 21, 22])
+        cache.offer(range(20, 30))  # too many to park in RAM
         prometheus = stack.enter_context(Prometheus({"kvd": listen}, [RULES]))
         yield SimpleNamespace(daemon=daemon, listen=listen, prometheus=prometheus)
 
@@ -69,7 +69,7 @@ def test_the_gauges_and_the_stores_counters_are_true(scraped):
         "kvd_clients": 1,
         "kvd_leases": 1,
         "kvd_cache_blocks": LAYOUT.blocks,
-        'kvd_cache_busy_blocks{state="offered"}': 3,
+        'kvd_cache_busy_blocks{state="offered"}': 10,
         'kvd_queue_depth{queue="requests"}': 1,
         "kvd_store_lookup_blocks_total": 7,
         'kvd_store_hit_blocks_total{tier="ram"}': 5,

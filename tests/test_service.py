@@ -142,7 +142,7 @@ def test_a_push_that_is_half_computed_goes_on_during_the_drain(allocate, stack):
     eventually(lambda: daemon.status().operations["push"].submitted)
     daemon.process.terminate()
     eventually(lambda: daemon.status().draining)
-    sender.advance(push)
+    sender.advance(ticket)
     assert (push.exception(), receiver.finished(ticket).exception()) == (None, None)
     assert holds(receiver, [3, 4], "a")
     assert daemon.process.wait(30) == 0
