@@ -4,7 +4,7 @@ PYTHON ?= python3
 TORCH := torch==2.13.0
 PYTEST_VLLM := .venv-vllm/bin/pytest -q --disable-warnings
 
-.PHONY: demo lint test test-vllm test-vllm-all bench bench-store clean
+.PHONY: demo lint test test-systemd test-vllm test-vllm-all bench bench-store clean
 
 demo: .venv/ready
 	.venv/bin/kvd demo
@@ -14,11 +14,15 @@ lint: .venv/ready
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
 
-test: lint
-	.venv/bin/pytest -q
+test: lint .tools/ready
+	.venv/bin/pytest -q -n 4
+
+# Needs root: it boots a real systemd in namespaces of its own.
+test-systemd: .venv/ready
+	.venv/bin/pytest -q tests/with_systemd
 
 test-vllm: MARKS := not wide
-test-vllm test-vllm-all: .venv-vllm/ready
+test-vllm test-vllm-all: .venv-vllm/ready .tools/ready
 	$(PYTEST_VLLM) tests/with_vllm -m "$(MARKS)"
 	EXPECTED_VLLM=0.36 PYTHONPATH=.venv-vllm/vllm-0.36 $(PYTEST_VLLM) \
 		tests/with_vllm/test_lifecycle.py tests/with_vllm/test_store_lifecycle.py
@@ -33,7 +37,14 @@ bench-store: .venv-peers/ready .venv-vllm/ready
 	.venv-vllm/bin/python -m tests.benchmarks.first_token
 
 clean:
-	rm -rf .venv .venv-vllm .venv-peers dist
+	rm -rf .venv .venv-vllm .venv-peers .tools dist
+
+# Debian's Prometheus, unpacked with no root. Package lists of its own spare the need for current ones.
+APT := apt-get -qq -o Dir::State::Lists=$(CURDIR)/.tools/lists -o Dir::Cache=$(CURDIR)/.tools/cache
+.tools/ready:
+	mkdir -p .tools/lists/partial .tools/cache
+	command -v prometheus || (cd .tools && $(APT) update && $(APT) download prometheus && dpkg -x prometheus_*.deb .)
+	touch $@
 
 .venv/ready: pyproject.toml Makefile
 	$(PYTHON) -m venv $(@D)

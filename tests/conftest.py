@@ -9,7 +9,7 @@ from kvd.peer.keys import write_key_file
 from tests.relay import Relay
 from tests.support import LAYOUT, eventually, holds_nothing
 
-LONG_LEASE = {"lease": 3600}  # outlasts any test, so that it hides no leak
+LONG_LEASE = {"lease": 3600, "park_after": 3600}  # outlast any test, so that they hide no leak
 
 
 @pytest.fixture(scope="session")

@@ -192,7 +192,11 @@ def test_a_lane_gives_nothing_outside_its_claim(allocate, context, daemon, key_f
         for changes in (
             {"token": "guess"},
             *({"shard": shard} for shard in (-1, 1)),
-            *({axis: span} for axis in ("blocks", "layers", "heads") for span in ((-1, 1), (0, 5), (1, 1))),
+            *(
+                {axis: span}
+                for axis in ("positions", "layers", "heads")
+                for span in ((-1, 1), (0, 5), (1, 1))
+            ),
         ):
             assert isinstance(read(**changes), Failure), changes
         assert len(read()) == 2 * LAYOUT.block_bytes

@@ -30,7 +30,7 @@ def test_an_offer_outlives_its_worker_and_the_memory_goes_after_the_pull(allocat
     with Worker(RemoteWorker, daemon.runtime_dir) as sender:
         ticket = sender.call("offer", [5, 6], "a")
         os.kill(sender.call("pid"), signal.SIGKILL)
-    eventually(lambda: [cache.attached for cache in daemon.status().caches] == [False])
+    eventually(lambda: not daemon.status().caches)  # the offer has moved to RAM
     receiver = allocate(far)
     receiver.pull(ticket, [1, 2]).result()
     assert holds(receiver, [1, 2], "a")

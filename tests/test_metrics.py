@@ -71,8 +71,8 @@ def test_the_gauges_and_the_stores_counters_are_true(scraped):
         "kvd_cache_blocks": LAYOUT.blocks,
         'kvd_cache_busy_blocks{state="offered"}': 10,
         'kvd_queue_depth{queue="requests"}': 1,
-        "kvd_store_lookup_blocks_total": 7,
-        'kvd_store_hit_blocks_total{tier="ram"}': 5,
+        "kvd_store_lookup_tokens_total": 7 * LAYOUT.block_size,
+        'kvd_store_hit_tokens_total{tier="ram"}': 5 * LAYOUT.block_size,
         'kvd_store_used_bytes{tier="ram"}': 8 * LAYOUT.block_bytes,
         'kvd_store_evicted_blocks_total{tier="ram"}': 2,
     }

@@ -1,17 +1,13 @@
 """An offer that is kept waiting moves to RAM."""
 
 import os
-import signal
 from concurrent.futures import wait
 
 import pytest
 
 from kvd import AbortedError
-from kvd.cli.scratch import Worker
 from tests.support import (
     LAYOUT,
-    RemoteWorker,
-    eventually,
     fill,
     holds,
     keys_of,
@@ -27,8 +23,9 @@ def ram_blocks(daemon):
 
 
 @pytest.mark.parametrize("how", ["offer", "push"])
-def test_the_blocks_come_back_and_the_ticket_still_works(allocate, far, how):
-    sender, receiver = allocate(), allocate(far)
+def test_the_blocks_come_back_and_the_ticket_still_works(allocate, start_node, how):
+    node = start_node()
+    sender, receiver = allocate(node), allocate(node) if how == "offer" else allocate()
     if how == "offer":
         ticket = offered(sender, [5, 2, 9])
     else:
@@ -80,13 +77,3 @@ def test_a_replicated_head_takes_its_room_once(allocate, start_store):
         fill(cache, [1, 2], "b")
     receiver.pull(ticket, [1, 2]).result()
     assert holds(receiver, [1, 2], "a")
-
-
-def test_a_dead_workers_arena_goes_while_its_offer_stands(allocate, daemon):
-    with Worker(RemoteWorker, daemon.runtime_dir) as worker:
-        ticket = worker.call("offer", [1, 2], "a")
-        os.kill(worker.call("pid"), signal.SIGKILL)
-    eventually(lambda: not daemon.status().caches)
-    receiver = allocate()
-    receiver.pull(ticket, [3, 4]).result()
-    assert holds(receiver, [3, 4], "a")

@@ -36,6 +36,7 @@ class PeerConfig(Table, frozen=True):
 
 class HandoffConfig(Table, frozen=True):
     lease: Seconds = 30
+    park_after: Seconds = 1
     movers: Count = _THREADS
 
 

@@ -42,7 +42,7 @@ from kvd.protocol.inspection import Explain, Probe, StartProfile, StopProfile
 from kvd.protocol.messages import HEALTHY, VERSION, AreYouReady, Heartbeat, Pulse, Ready
 from kvd.protocol.paths import Sockets
 from kvd.protocol.status import Histogram, PeerStatus, Status
-from kvd.protocol.ticket import Shard
+from kvd.protocol.ticket import Meeting, Shard
 
 log = structlog.get_logger()
 _HEAD_START_SECONDS = 0.25  # for the store's recovery. A large one goes on while requests are served.
@@ -93,18 +93,17 @@ class Daemon:
         movers = self._movers = Movers(config.handoff.movers)
         parts.callback(movers.close)
         self._caches = Caches()
-        self._sender = Sender(self._boot, self._address, config.handoff.lease, movers)
         self._store = open_store(config.store, movers)
         parts.push_async_callback(self._store.close, _FLUSH_SECONDS)
-        receiver = Receiver(self._source_of, config.handoff.lease)
+        lease, park_after = config.handoff.lease, config.handoff.park_after
+        self._sender = Sender(self._boot, self._address, lease, movers, self._store, park_after)
+        receiver = Receiver(self._source_of, lease)
         self._journal = Journal()
         if config.tracing:
             self._journal.observers.append(parts.enter_context(span_exporter(config.tracing.endpoint)))
         self._profiler = Profiler(self._journal)
         parts.callback(self._profiler.close)
-        self._requests = Requests(
-            self._caches, self._sender, receiver, self._store, self._journal, config.handoff.lease
-        )
+        self._requests = Requests(self._caches, self._sender, receiver, self._store, self._journal, lease)
         self._supervisor = Supervisor(on_fatal=self._end)
         self._supervisor.start("leases", self._sender.end_leases)
         self._supervisor.start("loop lag", partial(watch_loop, self._loop_lag))
@@ -160,7 +159,7 @@ class Daemon:
             bind(sockets.output, results=True),
         )
         health, data = bind(sockets.health), bind(sockets.data)
-        sessions = Sessions(memory, output, self._boot, self._caches, self._requests)
+        sessions = Sessions(memory, output, self._boot, self._address, self._caches, self._requests)
         self._input = doors.Input(sessions, self._requests, self._journal)
         start("memory", sessions.accept)
         self._health.ask_by_connecting("memory", sockets.memory)
@@ -205,8 +204,8 @@ class Daemon:
         if not self._ending.done():
             self._ending.set_result(why)
 
-    async def _source_of(self, shard: Shard) -> Source:
-        if shard.boot == self._boot:
+    async def _source_of(self, shard: Shard | Meeting) -> Source:
+        if shard.boot == self._boot or (shard.boot is None and shard.peer in (None, self._address)):
             return self._sender
         if shard.peer is None or not self._peers:
             raise TicketError(

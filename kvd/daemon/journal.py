@@ -14,14 +14,8 @@ from kvd.protocol.status import Counters, Histogram
 
 log = structlog.get_logger()
 
-_OPERATIONS = (
-    "offer",
-    "pull",
-    "push",
-    "expect",
-    "save",
-    "load",
-)  # counted from 0 on, so that rates are right
+# Counted from 0 on, so that rates are right.
+_OPERATIONS = ("offer", "pull", "push", "expect", "save", "load")
 _REMEMBERED_STEPS = 16_384
 _STORY_STEPS = 200
 _ERROR_CHARACTERS = 500

@@ -19,7 +19,7 @@ _OF_OPERATIONS = {
     "kvd_transfer_bytes_total": ("bytes", "Bytes of completed transfers"),
 }
 _OF_TIERS = {
-    "kvd_store_hit_blocks_total": ("hits", "Blocks that lookups found"),
+    "kvd_store_hit_tokens_total": ("hit_tokens", "Tokens that lookups found"),
     "kvd_store_capacity_bytes": ("capacity", "The size of the tier"),
     "kvd_store_used_bytes": ("bytes", "Bytes in the tier"),
     "kvd_store_blocks": ("blocks", "Blocks in the tier"),
@@ -28,7 +28,7 @@ _OF_TIERS = {
     "kvd_store_damaged_blocks_total": ("damaged", "Blocks that could not be read back"),
 }
 _OF_STORE = {
-    "kvd_store_lookup_blocks_total": ("looked_up", "Blocks looked up"),
+    "kvd_store_lookup_tokens_total": ("looked_up_tokens", "Tokens looked up"),
     "kvd_store_recovering": ("recovering", "1 while the store's index is being read back"),
 }
 _OF_DAEMON = {

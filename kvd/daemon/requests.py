@@ -20,7 +20,7 @@ from kvd.protocol import limits
 from kvd.protocol import messages as m
 from kvd.protocol.errors import AbortedError, CapacityError, Failure, InvalidRequestError, KvdError
 from kvd.protocol.messages import Request, Result
-from kvd.protocol.ticket import Meeting, Ticket
+from kvd.protocol.ticket import Ticket
 from kvd.store.store import Store
 
 log = structlog.get_logger()
@@ -38,14 +38,13 @@ class Requests:
     def __init__(
         self, caches: Caches, sender: Sender, receiver: Receiver, store: Store, journal: Journal, lease: float
     ) -> None:
-        self._store = sender.lender = store
+        self._store = store
         self._lease = lease
         self._caches = caches
         self._sender = sender
         self._receiver = receiver
         self._tickets = receiver.tickets
         self._journal = journal
-        self.address = sender.address
 
     def handle(self, session: Session, request: Request) -> None:
         if isinstance(request, m.Amendment):
@@ -85,9 +84,9 @@ class Requests:
             case m.Push():
                 self._push(session, request)
             case m.Hold() | m.HoldPush():
-                spawn(self._tickets.hold(self._located(request.ticket)))
+                spawn(self._tickets.hold(request.ticket))
             case m.Release() | m.ReleasePush():
-                spawn(self._tickets.release(self._located(request.ticket)))
+                spawn(self._tickets.release(request.ticket))
             case m.Save():
                 spawn(self._save([self._caches[handle] for handle in request.handles], request))
                 session.saves.add(request.id)
@@ -128,11 +127,6 @@ class Requests:
             raise InvalidRequestError("the cache is closed, or is not this client's")
         return self._caches[handle]
 
-    def _located(self, ticket: Any) -> Any:
-        if isinstance(ticket, Meeting) and not (ticket.boot or ticket.peer):
-            return Meeting(ticket.transfer_id, self._sender.boot)
-        return ticket
-
     async def _receive(self, session: Session, cache: ServedCache, request: m.Pull | m.Expect) -> _Done:
         blocks = unpack_blocks(request.blocks)
         order = partial(Order, cache, blocks, request.start, request.prompt, request.priority)
@@ -140,8 +134,7 @@ class Requests:
             await self._receiver.pull(order(self._lease), request.ticket)
         else:
             accepted = partial(_answer, session, request.id, None)
-            meeting = self._located(request.ticket)
-            await self._receiver.expect(order(request.timeout or self._lease), meeting, accepted)
+            await self._receiver.expect(order(request.timeout or self._lease), request.ticket, accepted)
         return _Done(nbytes=len(blocks) * cache.spec.layout.block_bytes)
 
     async def _save(self, caches: list[ServedCache], request: m.Save) -> _Done:
@@ -166,7 +159,7 @@ class Requests:
         cache = self._own(session, request.handle)
         ticket = self._offer(session, request, [cache])
         withdraw = partial(self._sender.withdraw, ticket.shards[0].secret)
-        self._tickets.post_soon(self._located(request.ticket), ticket, cache.spec.seat, withdraw)
+        self._tickets.post_soon(request.ticket, ticket, cache.spec.seat, withdraw)
 
     def _offer(self, session: Session, request: m.Offer | m.Push, caches: list[ServedCache]) -> Ticket:
         blocks = unpack_blocks(request.blocks)
@@ -207,7 +200,7 @@ class Requests:
             return
         # It may have been aborted before it had a claim to end.
         if isinstance(request, m.Expect) or (isinstance(request, m.Pull) and session.listening):
-            self._tickets.release_soon(self._located(request.ticket))
+            self._tickets.release_soon(request.ticket)
         self._end(session, request, AbortedError("the request was aborted"))
 
     def _end(

@@ -32,12 +32,14 @@ class Sessions:
         listener: socket.socket,
         output: Mailbox,
         boot: str,
+        address: str | None,
         caches: Caches,
         requests: Requests,
     ) -> None:
         self._listener = listener
         self._output = output
         self._boot = boot
+        self._address = address
         self._caches = caches
         self._requests = requests
         self._mapper = ThreadPoolExecutor(1, "mapper")  # one at a time, so that each sees what memory is left
@@ -73,7 +75,7 @@ class Sessions:
     async def _serve(self, session: Session) -> None:
         goodbye: KvdError | None = None
         try:
-            session.connection.send(encode(Welcome(session.token, self._boot, self._requests.address)))
+            session.connection.send(encode(Welcome(session.token, self._boot, self._address)))
             while message := await _receive(session.connection):
                 await self._answer(session, *message)
         except ConnectionError:

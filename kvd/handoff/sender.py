@@ -37,14 +37,15 @@ class _Claimed(NamedTuple):
 
 
 class Sender:
-    lender: Lender
-    park_after = 1.0
-
-    def __init__(self, boot: str, address: str | None, lease: float, movers: Movers) -> None:
+    def __init__(
+        self, boot: str, address: str | None, lease: float, movers: Movers, lender: Lender, park_after: float
+    ) -> None:
         self.boot = boot
-        self.address = address
+        self._address = address
         self.board = Board(lease)
         self._movers = movers
+        self._lender = lender
+        self._park_after = park_after
         self._offers = Offers(lease)
         self._pushes: dict[str, Offered] = {}  # by transfer id
         self.offered: dict[str, Offered] = {}  # by secret
@@ -65,7 +66,7 @@ class Sender:
             if transfer_id:
                 self._pushes[transfer_id] = offered
         self._park_later(offered)
-        shards = (Shard(self.boot, stock.generation, offered.secret, self.address) for stock in stake.stocks)
+        shards = (Shard(self.boot, stock.generation, offered.secret, self._address) for stock in stake.stocks)
         return Ticket(len(stake.stocks[0].blocks), tuple(shards), spec.layout.block_size)
 
     def advance(self, stake: Stake, more: Blocks, layers: int | None) -> None:
@@ -190,7 +191,7 @@ class Sender:
 
     def _park_later(self, offered: Offered) -> None:
         if offered.complete and not offered.timer:
-            offered.timer = asyncio.get_running_loop().call_later(self.park_after, self._park, offered)
+            offered.timer = asyncio.get_running_loop().call_later(self._park_after, self._park, offered)
 
     def _park(self, offered: Offered) -> None:
         secret, stocks = offered.secret, offered.unparked()
@@ -210,7 +211,7 @@ class Sender:
 
         memory = ExitStack()
         self._offers.parking_began(secret)
-        offered.parking = asyncio.create_task(copy_to_ram(stocks, self.lender, self._movers, memory))
+        offered.parking = asyncio.create_task(copy_to_ram(stocks, self._lender, self._movers, memory))
         offered.parking.add_done_callback(ended)
 
     def _follow(self, instructions: Instructions) -> None:

@@ -68,6 +68,7 @@ class TierStatus(msgspec.Struct):
     dropped: int = 0  # not stored, for want of room or through an error
     damaged: int = 0
     models: list[str] = []
+    hit_tokens: int = 0
 
 
 class StoreStatus(msgspec.Struct):
@@ -75,6 +76,7 @@ class StoreStatus(msgspec.Struct):
     unwritten: int  # saves that have not reached the disk yet
     recovering: bool
     tiers: dict[str, TierStatus]
+    looked_up_tokens: int = 0
 
 
 class Status(msgspec.Struct):

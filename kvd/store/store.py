@@ -65,7 +65,7 @@ class Store:
         self._movers = movers
         self._writes: set[asyncio.Task[None]] = set()
         self._read_aheads: set[asyncio.Task[None]] = set()
-        self._looked_up = 0
+        self._looked_up = self._looked_up_tokens = 0
         self.recovered = asyncio.Event()
 
     async def recover(self) -> None:
@@ -83,7 +83,7 @@ class Store:
         ):
             pools.ram = self._ram.pool_for(spec)
         answer(len(in_ram) + len(on_disk))  # now, since the rest takes as long again
-        self._count(keys, in_ram, on_disk)
+        self._count(spec, keys, in_ram, on_disk)
         kinds = self._history.asked(_hashes(spec, keys))
         pools.touch(keys, self._history.now, kinds)
         if reads_ahead:
@@ -102,7 +102,8 @@ class Store:
             if reads_ahead:
                 await self._read_ahead(pools, keys, kinds)
             now_in_ram, on_disk = pools.match(keys)
-            self._count(keys, now_in_ram[: len(in_ram)], np.concatenate((now_in_ram[len(in_ram) :], on_disk)))
+            from_disk = np.concatenate((now_in_ram[len(in_ram) :], on_disk))
+            self._count(spec, keys, now_in_ram[: len(in_ram)], from_disk)
             pools.touch(keys, self._history.now, kinds)
             with _pinned(pools.ram, now_in_ram), _pinned(pools.disk, on_disk):
                 answer(len(now_in_ram) + len(on_disk))
@@ -189,7 +190,8 @@ class Store:
 
     def status(self) -> StoreStatus:
         tiers = {tier.name: tier.status() for tier in self._tiers}
-        return StoreStatus(self._looked_up, len(self._writes), not self.recovered.is_set(), tiers)
+        recovering = not self.recovered.is_set()
+        return StoreStatus(self._looked_up, len(self._writes), recovering, tiers, self._looked_up_tokens)
 
     async def close(self, seconds: float) -> None:
         """What is not on disk after `seconds` is given up."""
@@ -216,10 +218,12 @@ class Store:
                     used.enter_context(tier.using(pool))
             yield pools
 
-    def _count(self, keys: Keys, in_ram: Slots, on_disk: Slots) -> None:
+    def _count(self, spec: CacheSpec, keys: Keys, in_ram: Slots, on_disk: Slots) -> None:
         self._looked_up += len(keys)
+        self._looked_up_tokens += len(keys) * spec.layout.block_size
         for tier, hits in zip(self._tiers, (in_ram, on_disk), strict=False):
             tier.counts.hits += len(hits)
+            tier.counts.hit_tokens += len(hits) * spec.layout.block_size
 
     async def _copy_out(self, ram: RamPool, slots: Slots, share: Share, priority: int) -> None:
         region, target = share
