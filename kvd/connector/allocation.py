@@ -43,15 +43,16 @@ def layout_of(layers: list[torch.Tensor], arena: Arena, blocks: int, head_size: 
         == (first.shape, first.stride(), first.dtype, first.data_ptr() + index * step)
         for index, layer in enumerate(layers)
     )
-    if not (regular and first.dim() == 4 and first.shape[0] == blocks and first.stride(3) == 1):
+    if not (regular and first.dim() == 4 and not first.shape[0] % blocks and first.stride(3) == 1):
         raise ConfigError(
-            f"KvdConnector needs equal, evenly spaced layers of [{blocks} blocks, heads, tokens, content]; "
+            "KvdConnector needs equal, evenly spaced layers of [pages, heads, tokens, content] "
+            f"for {blocks} blocks; "
             f"the first has shape {tuple(first.shape)} and strides {first.stride()}"
         )
-    _, heads, block_size, row_size = first.shape
+    pages, heads, block_size, row_size = first.shape
     return Layout(
         layers=len(layers),
-        blocks=blocks,
+        blocks=pages,
         heads=heads,
         block_size=block_size,
         head_size=head_size,

@@ -1,5 +1,7 @@
 """vLLM's connector interface. vLLM makes one instance for the scheduler and one for each rank."""
 
+import sys
+from collections import Counter
 from typing import Any
 
 import torch
@@ -8,9 +10,10 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorRole,
     KVConnectorTransferResults,
+    SupportsHMA,
 )
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
-from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
@@ -18,30 +21,41 @@ from vllm.v1.request import Request
 
 from kvd.client.sync import Client
 from kvd.connector.allocation import ArenaAllocator
-from kvd.connector.batch import Batch, HandoffLoad, RankHandle, StoreLoad, this_node
-from kvd.connector.handoffs import Handoffs
+from kvd.connector.arrivals import Arrivals
+from kvd.connector.batch import Batch, HandoffLoad, RankHandle, Report, StoreLoad
+from kvd.connector.cache import EngineCache
+from kvd.connector.departures import Departures
+from kvd.connector.discovery import Registration
+from kvd.connector.groups import read_groups
 from kvd.connector.options import prefixes_can_be_reused, read_options, require_supported
 from kvd.connector.prefixes import Prefixes
 from kvd.connector.worker import WorkerSide
-from kvd.protocol.errors import ConfigError
 
 
-class KvdConnector(KVConnectorBase_V1):
+class KvdConnector(KVConnectorBase_V1, SupportsHMA):
     def __init__(
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        require_supported(vllm_config, kv_cache_config)
+        require_supported(vllm_config)
+        self._groups = tuple(range(len(read_groups(kv_cache_config))))
         options = read_options(vllm_config)
-        self._client = Client(options.runtime_dir, wait=0)  # an engine never waits for an absent daemon
+        client = self._client = Client(options.runtime_dir, wait=0)  # an engine never waits for a daemon
         if role == KVConnectorRole.SCHEDULER:
-            block_size, _ = resolve_kv_cache_block_sizes(kv_cache_config, vllm_config)
             stores = options.store and prefixes_can_be_reused(vllm_config, kv_cache_config)
-            self._handoffs = Handoffs(vllm_config, block_size, self._client)
-            self._prefixes = Prefixes(vllm_config, block_size, self._client, options, enabled=stores)
+            cache = self._cache = EngineCache(vllm_config, kv_cache_config, options.daemon)
+            self._arrivals = Arrivals(vllm_config, options, cache, client)
+            self._departures = Departures(vllm_config, options, cache, client)
+            self._prefixes = Prefixes(vllm_config, options, cache, client, enabled=stores)
+            self._registration = Registration(vllm_config, options, client)
             self._loads: list[HandoffLoad | StoreLoad] = []
         else:
-            self._worker = WorkerSide(vllm_config, kv_cache_config, options, self._client)
+            self._worker = WorkerSide(vllm_config, kv_cache_config, options, client)
+
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
+        """Only a wish. With heads outermost, resharding and the store copy long runs."""
+        return None if vllm_config.model_config is None or vllm_config.model_config.use_mla else "LBHNC"
 
     @property
     def has_unordered_loads(self) -> bool:
@@ -49,66 +63,79 @@ class KvdConnector(KVConnectorBase_V1):
         return True
 
     def shutdown(self) -> None:
+        if self.role == KVConnectorRole.SCHEDULER:
+            self._registration.close()
         self._client.close(keep_offers=True)  # hand-offs outlive the engine
 
     # In the scheduler
 
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], RankHandle]) -> None:
+        self._cache.set_ranks([metadata[rank] for rank in sorted(metadata)])
+
     def set_xfer_handshake_metadata(self, metadata: dict[int, RankHandle]) -> None:
-        if any(rank.node != this_node() for rank in metadata.values()):
-            raise ConfigError("KvdConnector does not support an engine whose ranks are on several nodes")
-        self._prefixes.ranks = [metadata[rank] for rank in sorted(metadata)]
-        self._handoffs.handles = [rank.handle for rank in self._prefixes.ranks]
+        self._cache.set_ranks([metadata[rank] for rank in sorted(metadata)])
 
     def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
-        self._prefixes.bind(kv_cache_manager)
+        self._cache.manager = kv_cache_manager
+        self._prefixes.follow_resets()
 
     def on_new_request(self, request: Request) -> None:
-        self._handoffs.admit(request)
-        self._prefixes.admit(request, look_up=not self._handoffs.expects(request))
+        self._arrivals.admit(request)
+        self._departures.admit(request)
+        self._prefixes.admit(request, look_up=not self._arrivals.expects(request))
 
     def may_load_async(self, request: Request) -> bool:
-        return self._handoffs.expects(request) or self._prefixes.may_hit(request)
+        return self._arrivals.expects(request) or self._prefixes.may_hit(request)
 
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        source = self._handoffs if self._handoffs.expects(request) else self._prefixes
+        source = self._arrivals if self._arrivals.expects(request) else self._prefixes
         tokens = source.tokens_to_load(request, num_computed_tokens)
         return tokens, bool(tokens)
+
+    def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
+        return self._groups
 
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
         load: HandoffLoad | StoreLoad | None = None
-        if self._handoffs.expects(request):
-            load = self._handoffs.allocated(request, blocks.get_block_ids()[0], num_external_tokens)
+        if self._arrivals.expects(request):
+            load = self._arrivals.allocated(request, num_external_tokens)
         from_store = self._prefixes.allocated(request, 0 if load else num_external_tokens)
         if load := load or from_store:
             self._loads.append(load)
 
     def get_external_cache_hit_sources(self, request: Request, num_external_tokens: int) -> dict[Any, int]:
-        source = CacheHitSource.P2P if self._handoffs.expects(request) else CacheHitSource.HOST
+        source = CacheHitSource.P2P if self._arrivals.expects(request) else CacheHitSource.HOST
         return {source: num_external_tokens} if num_external_tokens else {}
 
-    def build_connector_meta(self, scheduler_output: object) -> Batch:
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Batch:
         self._prefixes.step()
+        self._cache.unpin()
         loads, self._loads = self._loads, []
-        return Batch(loads, self._handoffs.take_returned())
+        return Batch(loads, *self._departures.pushes.plan(scheduler_output.num_scheduled_tokens))
 
     def has_pending_push_work(self) -> bool:
-        """Keeps an idle engine stepping until the blocks under saves are unpinned."""
-        return self._prefixes.saving
+        """Keeps an idle engine stepping until the blocks under saves, offers and pushes are unpinned."""
+        return self._cache.has_pins
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         for request_id in connector_output.finished_recving or ():
-            self._handoffs.settle(request_id)
+            self._arrivals.settle(request_id)
             self._prefixes.loaded(request_id)
+        if report := connector_output.kv_connector_worker_meta:
+            self._departures.pushes.reported(report.freed)
 
-    def request_finished(self, request: Request, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
+    def request_finished_all_groups(
+        self, request: Request, block_ids: object
+    ) -> tuple[bool, dict[str, Any] | None]:
+        """vLLM may free the request at once: blocks that are still needed are pinned."""
         self._prefixes.finish(request)
-        params = self._handoffs.finish(request, block_ids)
-        return params is not None, params
+        self._arrivals.settle(request.request_id)
+        return False, self._departures.finish(request)
 
     def reset_cache(self) -> bool:
         self._prefixes.reset()
@@ -123,13 +150,14 @@ class KvdConnector(KVConnectorBase_V1):
         self._worker.register(kv_caches)
 
     def get_handshake_metadata(self) -> RankHandle:
-        return self._worker.handle()
+        return self._worker.handle
+
+    def bind_connector_metadata(self, connector_metadata: Batch) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        self._worker.pushing.begin_step(connector_metadata)
 
     def start_load_kv(self, forward_context: object, **kwargs: Any) -> None:
-        self._worker.start(self._get_connector_metadata())
-
-    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
-        return self._worker.results(finished_req_ids)
+        self._worker.start_loads(self._get_connector_metadata())
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request runs only after its whole load."""
@@ -137,7 +165,15 @@ class KvdConnector(KVConnectorBase_V1):
     def save_kv_layer(
         self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: object, **kwargs: Any
     ) -> None:
-        """The daemon reads straight from the cache, when the scheduler asks it to."""
+        self._worker.pushing.layer_done(layer_name)
 
     def wait_for_save(self) -> None:
-        """No step waits for a save."""
+        """The step's work is queued, unless vLLM calls this on its way out of a failed one. Nothing waits."""
+        if not sys.exception():
+            self._worker.pushing.end_step()
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        return self._worker.results(finished_req_ids)
+
+    def build_connector_worker_meta(self) -> Report | None:
+        return Report(Counter(freed)) if (freed := self._worker.pushing.take_freed()) else None

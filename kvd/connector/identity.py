@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from pathlib import Path
 
 import msgspec
@@ -18,11 +19,11 @@ _NOT_OF_THE_MODEL = {"_name_or_path", "_commit_hash", "transformers_version"}
 _LONGEST_VALUE = 120
 
 
-def prompt_digest(request: Request) -> bytes:
-    """Covers every token, and what vLLM's own block hashes add: salt, adapter, images and embeddings."""
-    extras, _ = generate_block_hash_extra_keys(request, 0, request.num_prompt_tokens, 0)
-    tokens = np.asarray(request.all_token_ids[: request.num_prompt_tokens], "<i8")
-    return hashlib.sha256(msgspec.msgpack.encode((tokens.data, extras))).digest()
+def prompt_digest(request: Request, tokens: int) -> bytes:
+    """Covers those tokens, and what vLLM's own block hashes add: salt, adapter, images, embeddings."""
+    extras, _ = generate_block_hash_extra_keys(request, 0, tokens, 0)
+    ids = np.asarray(request.all_token_ids[:tokens], "<i8")
+    return hashlib.sha256(msgspec.msgpack.encode((ids.data, extras))).digest()
 
 
 def block_keys(request: Request, block_size: int, seed: bytes, known: list[bytes], stop: int) -> list[bytes]:
@@ -74,11 +75,12 @@ def weights_identity(model: ModelConfig) -> str:
     return f"files {files_digest(files)}"
 
 
-def fingerprint(config: VllmConfig, layer_names: list[str]) -> dict[str, str]:
+def fingerprint(config: VllmConfig, layer_names: list[str], extras: Mapping[str, object]) -> dict[str, str]:
     """All but the weights and the layout. Field by field, so that a refusal can name the one that differs."""
     model = config.model_config
     layers = [config.compilation_config.static_forward_context[name] for name in layer_names]
     fields = {
+        **extras,
         "model dtype": model.dtype,
         "cache dtype": config.cache_config.cache_dtype,
         "quantization": model.quantization,

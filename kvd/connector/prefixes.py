@@ -1,68 +1,68 @@
 """The store, as the scheduler uses it: hits are reserved on arrival, and blocks saved in the background.
 
-A request is saved twice: its prompt when its first token is out, and the rest when it ends. Blocks under a
-save are pinned in vLLM's pool, so neither preemption nor the request's end can let them be overwritten.
+A request is saved twice: its prompt when its first token is out, and the rest when it ends.
 """
 
 import secrets
 import time
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from dataclasses import dataclass, field
 from typing import Any
 
 import psutil
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
-from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.request import Request
 
 from kvd.client.core import Reservation
 from kvd.client.sync import Client
 from kvd.connector.adapters import Adapters
-from kvd.connector.batch import RankHandle, StoreLoad
-from kvd.connector.identity import block_keys, changed_since, weight_files
+from kvd.connector.batch import StoreLoad, labels_of
+from kvd.connector.cache import EngineCache
+from kvd.connector.groups import Keeps
+from kvd.connector.identity import changed_since, weight_files
+from kvd.connector.keys import Keys
 from kvd.connector.options import Options
-from kvd.protocol import limits
-from kvd.protocol.errors import DaemonDeadError
+from kvd.connector.saves import Saves
 
 log = init_logger("vllm.kvd")
 
 _PATIENCE_SECONDS = 0.002  # a lookup in RAM answers within this, which spares its request a whole step
 _EARLY_LOOKUPS = 256  # with more requests than this, one is looked up only when its turn comes
 _LONGEST_LOOKUP_SECONDS = 10  # then the disk is taken to hang, and the request is computed
-_PINNED_SHARE = 0.5  # of vLLM's blocks, so that a stalled save leaves the engine room. Saves are cut to it.
 _RESET_SECONDS = 2
 
 
 @dataclass
 class _Tracked:
-    request: Request
-    seed: bytes
-    keys: list[bytes] = field(default_factory=list)
-    reservation: Reservation | None = None
+    keys: Keys
+    reservations: list[Reservation] = field(default_factory=list)  # one for each section
     asked_at: float = 0
-    first_block: int = 0
+    held: int = 0  # tokens that the engine had when it last asked
     # Preemptions before its last admission. Each admission gets one load, of either kind: after a failed one,
     # vLLM 0.32 counts the request's own blocks against a second, and may then wait for ever.
     admitted_after: int = -1
-    saved_blocks: int = 0
+    saved: int = 0  # tokens
+
+    @property
+    def lapsed(self) -> bool:
+        """Whether it has no reservations, or their lease has passed."""
+        return not self.reservations or any(
+            reservation.ended and not reservation.found.exception() for reservation in self.reservations
+        )
 
     def release(self) -> None:
-        if self.reservation:
-            self.reservation.release()
-            self.reservation = None
+        while self.reservations:
+            self.reservations.pop().release()
 
 
 class Prefixes:
-    _manager: KVCacheManager  # these two are set while the engine starts
-    ranks: list[RankHandle]
-
     def __init__(
-        self, config: VllmConfig, block_size: int, client: Client, options: Options, enabled: bool
+        self, config: VllmConfig, options: Options, cache: EngineCache, client: Client, enabled: bool
     ) -> None:
         self._client = client
-        self._block_size = block_size
-        self._enabled = enabled
+        self._cache = cache
+        self._enabled = enabled and (cache.keeps_every_token or config.cache_config.enable_prefix_caching)
         started = psutil.Process().create_time()
         self._adapters = Adapters(started)
         self._mutable = config.weight_transfer_config is not None
@@ -75,31 +75,27 @@ class Prefixes:
         self._epoch = secrets.token_bytes(16) if self._mutable or replaced else b""
         self._tracked: dict[str, _Tracked] = {}
         self._awaiting_first_token: dict[str, _Tracked] = {}
-        self._dropped = 0
-        self._saves: dict[Future[int], list[Any]] = {}
+        self._saves = Saves(config, cache, client)
 
-    @property
-    def saving(self) -> bool:
-        return bool(self._saves)
-
-    def bind(self, manager: KVCacheManager) -> None:
+    def follow_resets(self) -> None:
         """vLLM has no hook before it resets its own prefix cache, which fails while any block is pinned."""
 
         def reset_prefix_cache(*arguments: Any, **options: Any) -> Any:
-            wait(self._saves, _RESET_SECONDS)
-            self._unpin()
+            self._saves.flush(_RESET_SECONDS)
+            self._cache.unpin()
             if self._mutable:  # this is how vLLM is told of new weights
                 self.reset()
             return original(*arguments, **options)
 
-        self._manager, original = manager, manager.reset_prefix_cache
-        manager.reset_prefix_cache = reset_prefix_cache
+        original = self._cache.manager.reset_prefix_cache
+        self._cache.manager.reset_prefix_cache = reset_prefix_cache
 
     def admit(self, request: Request, *, look_up: bool) -> None:
-        if not self._enabled or request.resumable:
+        if not (self._enabled and self._cache.on_one_daemon) or request.resumable:
             return
         if (adapter := self._adapters.identity(request.lora_request)) is not None:
-            tracked = self._tracked[request.request_id] = _Tracked(request, self._epoch + adapter)
+            keys = Keys(request, self._epoch + adapter, self._cache.sections)
+            tracked = self._tracked[request.request_id] = _Tracked(keys)
             if look_up and len(self._tracked) <= _EARLY_LOOKUPS:
                 self._reserve(tracked)
 
@@ -108,25 +104,21 @@ class Prefixes:
 
     def tokens_to_load(self, request: Request, computed: int) -> int | None:
         """None: ask again later."""
-        tracked = self._tracked.get(request.request_id)
+        tracked, size = self._tracked.get(request.request_id), self._cache.block_size
         if not tracked or tracked.admitted_after == request.num_preemptions:
             return 0
         # The last token is always computed, for its logits.
-        tracked.first_block, usable = (
-            computed // self._block_size,
-            (int(request.num_tokens) - 1) // self._block_size,
-        )
-        if tracked.first_block >= usable:
+        tracked.held, usable = computed, (int(request.num_tokens) - 1) // size * size
+        if computed >= usable:
             return 0
-        reservation = tracked.reservation
-        if not reservation or (reservation.ended and not reservation.found.exception()):  # past its lease
-            reservation = self._reserve(tracked)
-        waited = time.monotonic() - tracked.asked_at
-        if wait([reservation.found], _PATIENCE_SECONDS - waited).not_done:
+        if tracked.lapsed:
+            self._reserve(tracked)
+        waited, answers = time.monotonic() - tracked.asked_at, [each.found for each in tracked.reservations]
+        if wait(answers, _PATIENCE_SECONDS - waited).not_done:
             return None if waited < _LONGEST_LOOKUP_SECONDS else 0
-        if reservation.found.exception():
+        if any(answer.exception() for answer in answers):
             return 0
-        return max(0, min(reservation.found.result(), usable) * self._block_size - computed)
+        return self._longest_hit([answer.result() for answer in answers], usable, computed) - computed
 
     def allocated(self, request: Request, granted: int) -> StoreLoad | None:
         if not (tracked := self._tracked.get(request.request_id)):
@@ -137,9 +129,17 @@ class Prefixes:
             if not request.num_preemptions:
                 self._awaiting_first_token[request.request_id] = tracked
             return None
-        span = slice(tracked.first_block, tracked.first_block + granted // self._block_size)
-        block_ids = self._manager.get_block_ids(request.request_id)[0]
-        return StoreLoad(request.request_id, block_ids[span], request.priority, tracked.keys[span])
+        cache, tables = self._cache, self._cache.tables(request)
+        missing = [
+            (each, cache.needed(each, tracked.held + granted, tracked.held)) for each in cache.sections
+        ]
+        return StoreLoad(
+            request.request_id,
+            labels_of(request),
+            request.priority,
+            pages=[cache.page_ids(section, tables, pages) for section, pages in missing],
+            keys=[tracked.keys.of(section, pages) for section, pages in missing],
+        )
 
     def loaded(self, request_id: str) -> None:
         if tracked := self._tracked.get(request_id):
@@ -147,10 +147,10 @@ class Prefixes:
 
     def step(self) -> None:
         for request_id, tracked in list(self._awaiting_first_token.items()):
-            if tracked.request.num_output_tokens:
+            if tracked.keys.request.num_output_tokens:
                 del self._awaiting_first_token[request_id]
                 self._save(tracked)
-        self._unpin()
+        self._saves.step()
 
     def finish(self, request: Request) -> None:
         self._awaiting_first_token.pop(request.request_id, None)
@@ -164,8 +164,9 @@ class Prefixes:
             tracked.release()
         self._tracked.clear()
         self._awaiting_first_token.clear()
+        self._saves.flush(0)
         if self._enabled and not self._mutable:
-            reset = self._client.reset(model=self.ranks[0].model)
+            reset = self._client.reset(model=self._cache.ranks[0].model)
             if wait([reset], _RESET_SECONDS).done and not reset.exception():
                 return
             log.warning(
@@ -173,50 +174,34 @@ class Prefixes:
             )
         self._epoch = secrets.token_bytes(16)
 
-    def _keys(self, tracked: _Tracked, tokens: int) -> list[bytes]:
-        blocks = min(tokens // self._block_size, limits.KEYS_PER_REQUEST)
-        if len(tracked.keys) < blocks:
-            tracked.keys += block_keys(tracked.request, self._block_size, tracked.seed, tracked.keys, blocks)
-        return tracked.keys[:blocks]
-
-    def _reserve(self, tracked: _Tracked) -> Reservation:
-        keys = self._keys(tracked, tracked.request.num_tokens)
-        tracked.reservation = self._client.reserve(self.ranks[0].handle, keys)
+    def _reserve(self, tracked: _Tracked) -> None:
+        tracked.release()
+        cache, keys = self._cache, tracked.keys
+        tokens = min(keys.request.num_tokens, keys.most_tokens)
+        for section, handles in zip(cache.sections, cache.handles, strict=True):
+            wanted = keys.of(section, range(tokens // section.page_tokens))
+            leading = cache.keeps(section) is Keeps.EVERY_TOKEN
+            tracked.reservations.append(self._client.reserve(handles[0], wanted, leading=leading))
         tracked.asked_at = time.monotonic()
-        return tracked.reservation
+
+    def _longest_hit(self, answers: list[int | bytes], usable: int, held: int) -> int:
+        """The most tokens after which every section could go on with what its lookup found."""
+        cache, flagged = self._cache, []
+        for section, found in zip(cache.sections, answers, strict=True):
+            if isinstance(found, int):
+                usable = min(usable, found * section.key_tokens // cache.block_size * cache.block_size)
+            else:
+                flagged.append((section, found))
+        for tokens in range(usable, held, -cache.block_size):
+            lacking = ((cache.needed(section, tokens, held), flags) for section, flags in flagged)
+            if all(sum(flags[pages.start : pages.stop]) == len(pages) for pages, flags in lacking):
+                return tokens
+        return held
 
     def _save(self, tracked: _Tracked) -> None:
-        request, pool = tracked.request, self._manager.block_pool
+        request = tracked.keys.request
         # vLLM counts tokens as computed once they are scheduled, or found in blocks that another request is
         # about to write. Only a token that has come out of these very blocks proves that they hold their KV.
-        if not request.num_output_tokens or request.num_preemptions:
-            return
-        proven = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens - 1)
-        keys = self._keys(tracked, proven)
-        if len(keys) <= tracked.saved_blocks:
-            return
-        blocks = self._manager.get_blocks(request.request_id).blocks[0][: len(keys)]
-        pinned = {block.block_id for saving in self._saves.values() for block in saving}
-        for position, block in enumerate(blocks):
-            pinned.add(block.block_id)
-            if len(pinned) > _PINNED_SHARE * pool.num_gpu_blocks:
-                self._note_dropped(len(blocks) - position)
-                keys, blocks = keys[:position], blocks[:position]
-                break
-        if len(keys) <= tracked.saved_blocks:
-            return
-        tracked.saved_blocks = len(keys)
-        pool.touch(blocks)
-        handles = [rank.handle for rank in self.ranks]
-        self._saves[self._client.save(handles, keys, [block.block_id for block in blocks])] = blocks
-
-    def _note_dropped(self, blocks: int) -> None:
-        before, self._dropped = self._dropped, self._dropped + blocks
-        if self._dropped.bit_length() > before.bit_length():  # each time that the count has doubled
-            log.warning("%d blocks so far were not saved to kvd, as too many were under saves", self._dropped)
-
-    def _unpin(self) -> None:
-        for save in [save for save in self._saves if save.done()]:
-            self._manager.block_pool.free_blocks(reversed(self._saves.pop(save)))
-            if (error := save.exception()) and not isinstance(error, DaemonDeadError):
-                log.warning("kvd could not save a prefix: %r", error)
+        if request.num_output_tokens and not request.num_preemptions:
+            proven = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens - 1)
+            tracked.saved = self._saves.save(tracked.keys, proven, tracked.saved)

@@ -5,81 +5,85 @@ from concurrent.futures import Future
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
-from vllm.distributed.parallel_state import get_tensor_model_parallel_rank
 from vllm.logger import init_logger
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
+from kvd.client.calls import failed
 from kvd.client.sync import Cache, Client
-from kvd.connector.allocation import ArenaAllocator, layout_of
-from kvd.connector.batch import Batch, RankHandle, StoreLoad
-from kvd.connector.identity import fingerprint, weights_identity
-from kvd.connector.options import Options
-from kvd.protocol.errors import ConfigError
+from kvd.connector.allocation import ArenaAllocator
+from kvd.connector.batch import Batch, HandoffLoad, RankHandle, StoreLoad
+from kvd.connector.identity import weights_identity
+from kvd.connector.options import Options, rewrites_its_kv
+from kvd.connector.pushing import Pushing
+from kvd.connector.sections import rank_sections
+from kvd.protocol.errors import AbortedError, ConfigError, TicketError
 
 log = init_logger("vllm.kvd")
 
 
 class WorkerSide:
-    cache: Cache  # from `register` on
+    handle: RankHandle  # these two from `register` on
+    pushing: Pushing
 
     def __init__(
         self, config: VllmConfig, cache_config: KVCacheConfig, options: Options, client: Client
     ) -> None:
         self._config = config
         self._cache_config = cache_config
+        self._options = options
         self._client = client
         self._weights = options.weights_id or weights_identity(config.model_config)
-        self._loads: dict[str, Future[None]] = {}
-        self._returned: set[str] = set()
+        self._caches: dict[int, Cache] = {}  # by section
+        self._loads: dict[str, list[Future[None]]] = {}
         self.allocator = ArenaAllocator(client, cache_config.kv_cache_tensors[0].size)
 
     def register(self, tensors: dict[str, torch.Tensor]) -> None:
         if not (arena := self.allocator.arena):
             raise ConfigError("this version of vLLM did not let kvd allocate its KV cache")
-        # Layers that share another's KV are in `tensors` too, but not in the allocation.
-        names = [name for tensor in self._cache_config.kv_cache_tensors for name in tensor.layers]
-        model = self._config.model_config
-        layers = [tensors[name] for name in names]
-        layout = layout_of(layers, arena, self._cache_config.num_blocks, model.get_head_size())
-        self.cache = self._client.allocate(
-            layout,
-            arena=arena,
-            model=self._weights,
-            label=model.model,
-            fingerprint=fingerprint(self._config, names),
-            rank=get_tensor_model_parallel_rank(),
-            ranks=self._config.parallel_config.tensor_parallel_size,
-            total_heads=1 if model.use_mla else model.get_total_num_kv_heads(),
-        )
+        own = list(rank_sections(self._config, self._cache_config, tensors, arena, self._weights))
+        self._caches = {part.number: self._client.allocate(part.layout, **part.options) for part in own}
+        handles = {part.number: (part.section, self._caches[part.number].handle) for part in own}
+        self.handle = RankHandle(handles, self._weights, self._options.daemon)
+        # With micro-batches, a layer's hook is called when only a part of the step has passed it.
+        by_layer = not (rewrites_its_kv(self._config) or self._config.parallel_config.use_ubatching)
+        self.pushing = Pushing(self._caches, {part.number: part.layers for part in own}, by_layer)
         if not self._client.attached:
             log.warning("kvd is not running: requests are computed here until it is")
 
-    def handle(self) -> RankHandle:
-        return RankHandle(self.cache.handle, self._weights)
-
-    def start(self, batch: Batch) -> None:
-        self._returned.update(batch.returned)
+    def start_loads(self, batch: Batch) -> None:
         for load in batch.loads:
-            if isinstance(load, StoreLoad):
-                future = self.cache.load(load.keys, load.block_ids, priority=load.priority)
-            else:
-                future = self.cache.pull(
-                    load.ticket, load.block_ids, start=load.start, prompt=load.prompt, priority=load.priority
-                )
-            self._loads[load.request_id] = future
+            self._loads[load.request_id] = [self._start(load, section) for section in self._caches]
 
     def results(self, finished_requests: set[str]) -> KVConnectorTransferResults:
         """An aborted load is reported too, once nothing writes to its blocks: vLLM frees them then."""
-        results = KVConnectorTransferResults(finished_sending=self._returned)
-        self._returned = set()
-        for request_id, load in list(self._loads.items()):
-            if request_id in finished_requests:
-                self.cache.abort(load)
-            if not load.done():
+        results = KVConnectorTransferResults()
+        for request_id, parts in list(self._loads.items()):
+            ended = [part for part in parts if part.done()]
+            errors = [error for part in ended if (error := part.exception())]
+            if len(ended) < len(parts):
+                for part in parts if errors or request_id in finished_requests else ():
+                    self._client.abort(part)
                 continue
             del self._loads[request_id]
             results.finished_recving.add(request_id)
-            if error := load.exception():
+            if errors:
                 results.failed_recving.add(request_id)
-                log.warning("kvd could not load the KV of request %r: %r", request_id, error)
+                cause = min(errors, key=lambda error: isinstance(error, AbortedError))
+                log.warning("kvd could not load the KV of request %r: %r", request_id, cause)
         return results
+
+    def _start(self, load: HandoffLoad | StoreLoad, section: int) -> Future[None]:
+        cache, pages = self._caches[section], load.pages[section]
+        if isinstance(load, StoreLoad):
+            return cache.load(load.keys[section], pages, priority=load.priority, **load.labels)
+        if not load.tickets:
+            return failed(TicketError("its kv_transfer_params are malformed"))
+        return cache.pull(
+            load.tickets[section],
+            pages,
+            start=load.starts[section],
+            prompt=load.prompt,
+            priority=load.priority,
+            timeout=self._options.recv_abort_timeout,
+            **load.labels,
+        )

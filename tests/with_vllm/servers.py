@@ -25,8 +25,8 @@ TOLERANCE = 2e-3  # on log-probabilities, in float32
 class Server:
     killed = False
 
-    def __init__(self, module, *arguments, **env):
-        port = free_port_pair()
+    def __init__(self, module, *arguments, port=None, **env):
+        port = port or free_port_pair()
         self.url = f"http://127.0.0.1:{port}"
         self.directory = tempfile.TemporaryDirectory()
         self.log = Path(self.directory.name, "log")
@@ -45,10 +45,16 @@ class Server:
         eventually(self.is_healthy, seconds=900)
         return self
 
-    def post(self, prompt, *, stream=False, timeout=300, **fields):
+    def post(self, prompt, *, stream=False, timeout=300, id=None, **fields):
         body = {"model": "m", "prompt": prompt, "max_tokens": 8, "temperature": 0, "logprobs": 1}
         body |= fields | {"stream": stream}
-        return requests.post(f"{self.url}/v1/completions", json=body, stream=stream, timeout=timeout)
+        return requests.post(
+            f"{self.url}/v1/completions",
+            json=body,
+            headers={"X-Request-Id": id},
+            stream=stream,
+            timeout=timeout,
+        )
 
     def post_and_hang_up(self, prompt, after):
         with suppress(requests.Timeout):
@@ -79,18 +85,31 @@ class Server:
 
 class Engine(Server):
     def __init__(
-        self, daemon=None, role="kv_both", policy="recompute", *, model=SMOL, tp=1, arguments=(), **env
+        self,
+        daemon=None,
+        role="kv_both",
+        policy="recompute",
+        *,
+        model=SMOL,
+        tp=1,
+        pp=1,
+        arguments=(),
+        extra=(),
+        **env,
     ):
         env |= {
             "VLLM_CPU_KVCACHE_SPACE": "1",
             "VLLM_NO_USAGE_STATS": "1",
             "VLLM_HOST_IP": "127.0.0.1",
             "GLOO_SOCKET_IFNAME": "lo",
-            "VLLM_CPU_OMP_THREADS_BIND": "0|1" if tp > 1 else "nobind",
-            "OMP_NUM_THREADS": str(2 // tp),
+            "VLLM_CPU_OMP_THREADS_BIND": "0|1" if tp * pp > 1 else "nobind",
+            "OMP_NUM_THREADS": str(2 // (tp * pp)),
             "KMP_BLOCKTIME": "0",  # engines share the cores, so none may spin
         }
-        options = f"--model {model} --served-model-name m --dtype float32 --enforce-eager -tp {tp}".split()
+        options = f"--model {model} --served-model-name m --dtype float32 -tp {tp} -pp {pp}".split()
+        # On the CPU, a second stage needs the warm-up run that eager mode leaves out.
+        options += ["--enforce-eager"] if pp == 1 else ["-cc.mode=2", "-cc.backend=eager"]
+        port = free_port_pair()
         options += ["--block-size", str(BLOCK_SIZE), *arguments]
         if daemon:
             env["KVD_RUNTIME_DIR"] = str(daemon.runtime_dir)
@@ -99,9 +118,10 @@ class Engine(Server):
                 "kv_connector_module_path": "kvd.connector",
                 "kv_role": role,
                 "kv_load_failure_policy": policy,
+                "kv_connector_extra_config": dict(extra) | {"http_port": port},
             }
             options += ["--kv-transfer-config", json.dumps(connector)]
-        super().__init__("vllm.entrypoints.openai.api_server", *options, **env)
+        super().__init__("vllm.entrypoints.openai.api_server", *options, port=port, **env)
 
     def prefill(self, prompt, **fields):
         """The first leg of a hand-off, as a router makes it. Returns the params for the second."""
@@ -133,10 +153,24 @@ class Engine(Server):
 
 
 class Router(Server):
-    def __init__(self, prefill, decode):
-        pair = ["--vllm-pd-disaggregation", "--prefill", prefill.url, "--decode", decode.url]
+    def __init__(self, *arguments):
         metrics = ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port_pair())]
-        super().__init__("vllm_router.launch_router", *pair, *metrics)
+        super().__init__("vllm_router.launch_router", "--vllm-pd-disaggregation", *arguments, *metrics)
+
+    @classmethod
+    def before(cls, prefill, decode):
+        return cls("--prefill", prefill.url, "--decode", decode.url)
+
+    @classmethod
+    def discovering(cls, port):
+        return cls(
+            "--kv-connector",
+            "moriio",
+            "--vllm-discovery-address",
+            f"127.0.0.1:{port}",
+            "--policy",
+            "round_robin",
+        )
 
 
 def same_answer(one, other):
@@ -147,4 +181,4 @@ def same_answer(one, other):
 
 
 def random_prompt(length):
-    return np.random.default_rng().integers(100, 40_000, length).tolist()
+    return np.random.default_rng().integers(100, 1000, length).tolist()

@@ -1,7 +1,6 @@
 """An engine made of vLLM's real scheduler, allocator and output aggregator, and a real daemon.
 
-Only the model is a stand-in. It writes, for each token, a number that depends on the whole prefix, the layer
-and the head, and at every step checks all the KV that the scheduler takes to be there.
+The model is a stand-in, from `stand_in.py`.
 """
 
 import itertools
@@ -9,12 +8,10 @@ import json
 import pickle
 import random
 import time
-import zlib
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
-import vllm
 from vllm import SamplingParams
 from vllm.config import (
     CacheConfig,
@@ -29,9 +26,7 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.utils.hashing import sha256
-from vllm.v1 import kv_cache_interface as interface
-from vllm.v1.core import single_type_kv_cache_manager as managers
-from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash, resolve_kv_cache_block_sizes
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
@@ -39,11 +34,10 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.utils import allocate_kv_cache
 
+from kvd.connector.sections import layers_by_kind
 from tests.support import eventually
+from tests.with_vllm.stand_in import HEAD_SIZE, HEADS, LAYERS, LONGEST, VLLM_0_32, Shape, prefix_values
 
-BLOCK, HEADS, HEAD_SIZE = 16, 2, 32
-LAYERS = ["layers.0", "layers.1", "layers.2"]
-VLLM_0_32 = vllm.__version__.startswith("0.32")
 ANSWERED, FAILED = RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_ERROR
 _suffixes = itertools.count()
 init_none_hash(sha256)
@@ -57,8 +51,8 @@ def write_model(directory, weights=b"weights", **changes):
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
-        "hidden_size": HEADS * HEAD_SIZE,
-        "num_attention_heads": HEADS,
+        "hidden_size": 2 * HEADS * HEAD_SIZE,
+        "num_attention_heads": 2 * HEADS,
         "num_key_value_heads": HEADS,
         "num_hidden_layers": len(LAYERS),
         "intermediate_size": 64,
@@ -70,18 +64,23 @@ def write_model(directory, weights=b"weights", **changes):
     return directory
 
 
-def vllm_config(model, runtime_dir, role, policy, tp, **extra):
+def vllm_config(model, runtime_dir, role="kv_both", policy="fail", shape=None, transfer=(), **extra):
+    shape = shape or Shape()
     config = VllmConfig(
-        model_config=ModelConfig(str(model), dtype="float32", skip_tokenizer_init=True, max_model_len=256),
+        model_config=ModelConfig(
+            str(model), dtype="float32", skip_tokenizer_init=True, max_model_len=LONGEST
+        ),
         scheduler_config=SchedulerConfig(
             max_num_seqs=4,
             max_num_batched_tokens=96,
-            max_model_len=256,
+            max_model_len=LONGEST,
             is_encoder_decoder=False,
             async_scheduling=False,
         ),
-        cache_config=CacheConfig(block_size=BLOCK, enable_prefix_caching=True),
-        parallel_config=ParallelConfig(tensor_parallel_size=tp, distributed_executor_backend="mp"),
+        cache_config=CacheConfig(block_size=shape.block_size, enable_prefix_caching=True),
+        parallel_config=ParallelConfig(
+            tensor_parallel_size=shape.tp, pipeline_parallel_size=shape.pp, distributed_executor_backend="mp"
+        ),
         device_config=DeviceConfig("cpu"),
         kv_transfer_config=KVTransferConfig(
             kv_connector="KvdConnector",
@@ -89,25 +88,16 @@ def vllm_config(model, runtime_dir, role, policy, tp, **extra):
             kv_role=role,
             kv_load_failure_policy=policy,
             kv_connector_extra_config={"runtime_dir": str(runtime_dir), **extra},
+            **dict(transfer),
         ),
     )
-    attention = SimpleNamespace(get_attn_backend=lambda: SimpleNamespace(get_name=lambda: "STAND_IN"))
+    config.cache_config.num_gpu_blocks = shape.blocks
+    config.cache_config.enable_prefix_caching = shape.prefix_caching
+    if "state" in shape.kinds:
+        config.cache_config.mamba_cache_mode = "align" if shape.prefix_caching else "none"
+    attention = SimpleNamespace(get_attn_backend=lambda: SimpleNamespace(get_name=lambda: shape.backend))
     config.compilation_config.static_forward_context.update(dict.fromkeys(LAYERS, attention))
     return config
-
-
-def cache_config(blocks, tp=1, **window):
-    shape = {"block_size": BLOCK, "num_kv_heads": HEADS // tp, "head_size": HEAD_SIZE, "dtype": torch.float32}
-    if not VLLM_0_32:
-        spec = interface.AttentionSpec(**shape)
-        manager = managers.SlidingWindowManager if window else managers.FullAttentionManager
-        group = interface.KVCacheGroup(dict.fromkeys(LAYERS, spec), manager.config(**window), BLOCK)
-    else:
-        spec = (interface.SlidingWindowSpec if window else interface.FullAttentionSpec)(**shape, **window)
-        group = interface.KVCacheGroupSpec(LAYERS, spec)
-    page = spec.page_size_bytes
-    tensor = interface.KVCacheTensor(len(LAYERS) * blocks * page, LAYERS, blocks * page, block_stride=page)
-    return interface.KVCacheConfig(blocks, [tensor], [group])
 
 
 class SimulatedEngine:
@@ -118,52 +108,74 @@ class SimulatedEngine:
         role="kv_both",
         policy="recompute",
         *,
-        tp=1,
-        blocks=48,
-        order="LBHNC",
         store=False,
         started=None,
+        extra=(),
+        **shape,
     ):
-        config = vllm_config(model, daemon.runtime_dir, role, policy, tp, store=store)
-        config.cache_config.num_gpu_blocks = blocks
-        caches = cache_config(blocks, tp)
-        self.ranks = [self._rank(config, caches, rank, order) for rank in range(tp)]
+        """`daemon` may be a list, over which the ranks are spread. The scheduler has the first."""
+        self.shape = shape = Shape(**shape)
+        configs = [
+            vllm_config(model, each.runtime_dir, role, policy, shape, store=store, **dict(extra))
+            for each in (daemon if isinstance(daemon, list) else [daemon])
+        ]
+        places = list(itertools.product(range(shape.pp), range(shape.tp)))
+        self.ranks = [self._rank(config, *place) for place, config in zip(places, itertools.cycle(configs))]
+        caches = shape.cache_config(stage=0)
+        block_size, self._hashed = resolve_kv_cache_block_sizes(caches, configs[0])
         with patch("psutil.Process.create_time", return_value=started or time.time()):
-            self.scheduler = Scheduler(config, caches, StructuredOutputManager(config), block_size=BLOCK)
+            self.scheduler = Scheduler(
+                configs[0], caches, StructuredOutputManager(configs[0]), block_size=block_size
+            )
         connector = self.scheduler.connector
         connector.set_xfer_handshake_metadata_pp_aware(
-            {(0, n): rank.connector.get_handshake_metadata() for n, rank in enumerate(self.ranks)}
+            {
+                place: rank.connector.get_handshake_metadata()
+                for place, rank in zip(places, self.ranks, strict=True)
+            }
         )
-        self.aggregator = KVOutputAggregator.from_connector(connector, tp)
+        self.aggregator = KVOutputAggregator.from_connector(connector, len(places))
         self.pool = self.scheduler.kv_cache_manager.block_pool
         self.free_at_start = self.pool.get_num_free_blocks()
         self.computed = {}  # tokens that the model ran, by request
         self.params = {}  # kv_transfer_params in the answer, by request
-        self.loads, self.completions = [], []
+        self.loads, self.received = [], []
+        self.after_layer = lambda name: None
 
-    @staticmethod
-    def _rank(config, caches, rank, order):
+    def _rank(self, config, stage, rank):
+        shape, caches = self.shape, self.shape.cache_config(stage)
         connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, caches)
         with connector.get_mem_pool_context():
-            tensors = allocate_kv_cache(caches, torch.device("cpu"), KVCacheLayout[order])
-        with patch("kvd.connector.worker.get_tensor_model_parallel_rank", return_value=rank):
+            tensors = allocate_kv_cache(
+                caches, torch.device("cpu"), KVCacheLayout[shape.order], shape.page_sizes
+            )
+        stages = [layers_by_kind(shape.cache_config(each)) for each in range(shape.pp)]
+        with (
+            patch("kvd.connector.sections.get_tensor_model_parallel_rank", return_value=rank),
+            patch("kvd.connector.sections.of_all_stages", return_value=stages),
+        ):
             connector.register_kv_caches(tensors)
-        heads = tensors[LAYERS[0]].shape[1]
-        return SimpleNamespace(connector=connector, tensors=tensors, heads=torch.arange(heads) + rank * heads)
+        return SimpleNamespace(connector=connector, tensors=tensors, number=rank)
 
-    def add(self, prompt, params=None, max_tokens=3, prompt_logprobs=None, **options):
+    def add(self, prompt, params=None, max_tokens=3, prompt_logprobs=None, id="", **options):
         sampling = SamplingParams(
             max_tokens=max_tokens, prompt_logprobs=prompt_logprobs, extra_args={"kv_transfer_params": params}
         )
-        hasher = get_request_block_hasher(BLOCK, sha256)
+        hasher = get_request_block_hasher(self._hashed, sha256)
         # As in vLLM, each engine gives the caller's id a suffix of its own.
-        request = Request(f"cmpl-{next(_suffixes)}", prompt, sampling, None, block_hasher=hasher, **options)
+        request = Request(
+            f"cmpl-{id}-{next(_suffixes)}", prompt, sampling, None, block_hasher=hasher, **options
+        )
         self.computed[request.request_id] = 0
         self.scheduler.add_request(request)
         return request
 
     def abort(self, request):
         self.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
+
+    def preempt(self, request):
+        self.scheduler.running.remove(request)
+        self.scheduler._preempt_request(request, time.monotonic())
 
     def prefill(self, prompt, **options):
         request = self.run(self.add(prompt, {"do_remote_decode": True}, max_tokens=1, **options))
@@ -173,6 +185,9 @@ class SimulatedEngine:
         self.step_until(request.is_finished)
         return request
 
+    def outcome(self, request):
+        return self.run(request).status, self.computed[request.request_id]
+
     def step_until(self, condition):
         eventually(lambda: condition() or self.step(repeat=5, unless=condition))
 
@@ -180,11 +195,7 @@ class SimulatedEngine:
         """Every request has left the scheduler, and every block is back."""
         self.step_until(lambda: not self.scheduler.has_requests())
         assert self.pool.get_num_free_blocks() == self.free_at_start
-        sent, received = (
-            [id for how, id in self.completions if how == kind] for kind in ("sent", "received")
-        )
-        assert len(sent) == len(set(sent))
-        assert sorted(received) == sorted(self.loads)
+        assert sorted(self.received) == sorted(self.loads)
 
     def step(self, repeat=1, unless=lambda: False):
         for _ in range(repeat):
@@ -192,53 +203,47 @@ class SimulatedEngine:
                 self._step()
 
     def _step(self):
-        planned = self.scheduler.schedule()
+        planned, runs, sampled = self.scheduler.schedule(), [], {}
         self.loads += [load.request_id for load in planned.kv_connector_metadata.loads]
-        sampled = {id: self._forward(id, count) for id, count in planned.num_scheduled_tokens.items()}
-        output = self.aggregator.aggregate([self._rank_output(rank, planned, sampled) for rank in self.ranks])
-        transfers = output.kv_connector_output
-        self.completions += [("sent", id) for id in transfers.finished_sending or ()]
-        self.completions += [("received", id) for id in transfers.finished_recving or ()]
+        for id, count in planned.num_scheduled_tokens.items():
+            request = self.scheduler.requests[id]
+            self.computed[id] += count
+            values = prefix_values(request)
+            runs.append((values, count, self.scheduler.kv_cache_manager.get_block_ids(id)))
+            sampled[id] = [int(values[-1]) % 1000] if len(values) == request.num_tokens else []
+        output = self.aggregator.aggregate(
+            [self._execute(rank, planned, runs, sampled) for rank in self.ranks]
+        )
+        self.received += output.kv_connector_output.finished_recving or ()
         for outputs in self.scheduler.update_from_output(planned, output).values():
             for answer in outputs.outputs:
                 self.params[answer.request_id] = json.loads(json.dumps(answer.kv_transfer_params))
 
-    def _forward(self, request_id, count):
-        request = self.scheduler.requests[request_id]
-        self.computed[request_id] += count
-        end = request.num_computed_tokens
-        salt = zlib.crc32(f"{request.cache_salt}{request.lora_request}".encode())
-        prefixes = itertools.accumulate(
-            request.all_token_ids[:end], lambda h, t: (h * 31 + t) % 999_983, initial=salt
-        )
-        values, positions = torch.tensor(list(prefixes)[1:]), torch.arange(end)
-        blocks = torch.tensor(self.scheduler.kv_cache_manager.get_block_ids(request_id)[0])[
-            positions // BLOCK
-        ]
-        slots = positions % BLOCK
-        for rank in self.ranks:
-            for layer, pages in enumerate(rank.tensors.values()):
-                rows = (values[:, None] * 8 + layer * HEADS + rank.heads).float()[..., None]
-                pages[blocks[-count:], :, slots[-count:]] = rows[-count:]
-                assert (pages[blocks, :, slots] == rows).all(), f"{request_id} runs on wrong KV"
-        return [int(values[-1]) % 1000] if end == request.num_tokens else []
-
-    @staticmethod
-    def _rank_output(rank, planned, sampled):
+    def _execute(self, rank, planned, runs, sampled):
+        """In the order of vLLM's model runners."""
         connector = rank.connector
         connector.bind_connector_metadata(pickle.loads(pickle.dumps(planned.kv_connector_metadata)))
-        connector.start_load_kv(None)
-        connector.wait_for_save()
+        try:
+            for name in sorted(rank.tensors) if runs else ():
+                for run in runs:
+                    self.shape.run_layer(name, rank.tensors[name], rank.number, *run)
+                if self.shape.has_hook(name):
+                    connector.save_kv_layer(name, rank.tensors[name], None)
+                self.after_layer(name)
+        finally:
+            connector.start_load_kv(None)
+            connector.wait_for_save()
         results = connector.get_transfer_results(planned.finished_req_ids)
+        report = pickle.loads(pickle.dumps(connector.build_connector_worker_meta()))
         connector.clear_connector_metadata()
         return ModelRunnerOutput(
             req_ids=list(sampled),
             **{"req_id_to_index": {id: n for n, id in enumerate(sampled)}} if VLLM_0_32 else {},
             sampled_token_ids=list(sampled.values()),
             kv_connector_output=KVConnectorOutput(
-                finished_sending=results.finished_sending,
                 finished_recving=results.finished_recving,
                 failed_recving=results.failed_recving,
+                kv_connector_worker_meta=report,
             ),
         )
 

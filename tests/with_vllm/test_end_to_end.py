@@ -8,18 +8,21 @@ from types import SimpleNamespace
 import pytest
 import xxhash
 
-from kvd.cli.benchmark import two_nodes
+from kvd.cli.scratch import ScratchDaemon, loopback_peer
 from tests.support import eventually, holds_nothing
 from tests.with_vllm.servers import BLOCK_SIZE, Engine, Router, random_prompt, same_answer
 
 pytestmark = pytest.mark.timeout(1200)
 LAYERS, PAGE_BYTES = 30, 3 * BLOCK_SIZE * 128 * 4  # SmolLM2-135M in float32
+STAY = {"park_after": 3600}  # so that the control can corrupt an offered block
 
 
 @pytest.fixture(scope="module")
-def cluster():
+def cluster(key_file):
     with ExitStack() as stack:
-        here, there = stack.enter_context(two_nodes())
+        here, there = (
+            stack.enter_context(ScratchDaemon(handoff=STAY, peer=loopback_peer(key_file))) for _ in "ab"
+        )
         engines = {
             "alone": Engine(),
             "prefill": Engine(here, "kv_producer"),
@@ -31,7 +34,7 @@ def cluster():
         for engine in engines.values():
             engine.wait_until_up()
         routers = {
-            name: stack.enter_context(Router(engines["prefill"], engines[name])).wait_until_up()
+            name: stack.enter_context(Router.before(engines["prefill"], engines[name])).wait_until_up()
             for name in ("near", "far")
         }
         yield SimpleNamespace(**engines, routers=routers, daemons=(here, there))
@@ -167,7 +170,7 @@ def test_the_kv_outlives_a_killed_prefill_engine(cluster):
     params = {decode: cluster.prefill.prefill(prompt) for decode, prompt in prompts.items()}
     pulls = pulled(cluster)
     cluster.prefill.kill()
-    eventually(lambda: not all(cache.attached for cache in cluster.daemons[0].status().caches))
+    eventually(lambda: len(cluster.daemons[0].status().caches) == 1)  # its offers have moved to RAM
 
     for decode, prompt in prompts.items():
         computed = decode.prompt_tokens("local_compute")
@@ -175,4 +178,3 @@ def test_the_kv_outlives_a_killed_prefill_engine(cluster):
         assert same_answer(answer, cluster.alone.complete(prompt))
         assert decode.prompt_tokens("local_compute") - computed <= 1
     assert pulled(cluster) == pulls + 2
-    eventually(lambda: len(cluster.daemons[0].status().caches) == 1)

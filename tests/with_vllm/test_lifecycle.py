@@ -16,13 +16,12 @@ from kvd.protocol.errors import ConfigError
 from tests.support import eventually
 from tests.with_vllm.simulated import (
     ANSWERED,
-    BLOCK,
     FAILED,
-    cache_config,
     prompt_of,
     vllm_config,
     write_model,
 )
+from tests.with_vllm.stand_in import BLOCK, Shape
 
 
 def test_the_version_is_the_one_that_was_asked_for():
@@ -36,7 +35,7 @@ def test_the_decoder_computes_only_the_last_prompt_token(engine, length):
     assert prefill.pool.get_num_free_blocks() < prefill.free_at_start
     request = decode.run(decode.add(prompt, params, max_tokens=3))
     assert (request.status, decode.computed[request.request_id]) == (ANSWERED, 3)
-    assert decode.completions == [("received", request.request_id)]
+    assert decode.received == [request.request_id]
 
 
 @pytest.mark.parametrize(("sending", "receiving"), [(2, 2), (1, 2), (2, 1)])
@@ -55,7 +54,7 @@ def test_only_the_missing_blocks_are_pulled(engine, daemon, held):
     before = daemon.status().operations["pull"].bytes
     request = decode.run(decode.add(prompt, prefill.prefill(prompt), max_tokens=1))
     assert decode.computed[request.request_id] == 1
-    block_bytes = cache_config(1).kv_cache_tensors[0].size
+    block_bytes = Shape(blocks=1).cache_config(0).kv_cache_tensors[0].size
     assert daemon.status().operations["pull"].bytes - before == (5 - held) * block_bytes
 
 
@@ -119,7 +118,6 @@ def test_an_abort_at_any_stage_frees_both_engines(engine, steps):
     decode.abort(request)
     decode.settle()
     prefill.settle()
-    assert [kind for kind, _ in prefill.completions] == ["sent"]
 
 
 def test_an_aborted_prefill_offers_nothing(engine, daemon):
@@ -146,7 +144,7 @@ def test_a_thousand_requests_dropped_at_each_stage_leave_the_whole_pool(engine):
                 decode.abort(request)
     decode.settle()
     prefill.settle()
-    assert len(prefill.completions) == 3000
+    assert len(prefill.params) == 3000
 
 
 def test_a_request_that_reads_no_cache_gives_its_ticket_back(engine):
@@ -230,10 +228,30 @@ def test_random_orders_of_abort_preempt_resume_and_finish(engine, seed):
     assert any(request.num_preemptions for request in requests)
 
 
-def test_what_cannot_be_served_is_refused_at_start(model, daemon):
-    config = vllm_config(model, daemon.runtime_dir, "kv_both", "fail", 1)
-    with pytest.raises(ConfigError, match="SlidingWindow"):
-        KvdConnector(config, KVConnectorRole.WORKER, cache_config(8, sliding_window=32))
-    config = vllm_config(model, daemon.runtime_dir, "kv_both", "fail", 1, runtime="x")
-    with pytest.raises(ConfigError, match=r"unknown field `runtime`.*runtime_dir"):
-        KvdConnector(config, KVConnectorRole.WORKER, cache_config(8))
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"runtime": "x"}, r"unknown field `runtime`.*runtime_dir"),
+        ({"handshake_port": 6301}, r"leave handshake_port out.*peer\.listen"),
+        ({"proxy_ip": "127.0.0.1"}, "needs proxy_ping_port"),
+        ({"proxy_ip": "127.0.0.1", "proxy_ping_port": "1", "http_port": "2"}, "kv_producer or kv_consumer"),
+        ({"transfer": {"kv_port": 1}}, r"kv_port.*peer\.listen"),
+        ({"transfer": {"kv_buffer_device": "xpu"}}, "kv_buffer_device"),
+    ],
+)
+def test_a_setting_that_cannot_be_honoured_is_refused_at_start(model, daemon, settings, message):
+    with pytest.raises(ConfigError, match=message):
+        KvdConnector(
+            vllm_config(model, daemon.runtime_dir, **settings),
+            KVConnectorRole.WORKER,
+            Shape().cache_config(0),
+        )
+
+
+def test_an_unknown_kind_of_cache_is_refused_at_start(model, daemon):
+    with pytest.raises(ConfigError, match="CrossAttention"):
+        KvdConnector(
+            vllm_config(model, daemon.runtime_dir),
+            KVConnectorRole.WORKER,
+            Shape(kinds=("cross",) * 3).cache_config(0),
+        )

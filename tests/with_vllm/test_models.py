@@ -1,35 +1,72 @@
-"""Other models and parallelism, each through one hand-off between real engines."""
+"""Other models and parallelism on real engines: a pull, a push and a store hit, each way."""
 
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from kvd.cli.scratch import ScratchDaemon
 from tests.support import eventually, holds_nothing
-from tests.with_vllm.servers import SMOL, Engine, Router, random_prompt, same_answer
+from tests.with_vllm.routers import legs
+from tests.with_vllm.servers import random_prompt, same_answer
+from tests.with_vllm.tiny_models import tiny_engine, write_model
 
-GPT2 = "distilbert/distilgpt2"
+LENGTH, WHOLE_BLOCKS = 330, 320  # in blocks of 16, 32 or 64
 
 
-def wide(*values):
-    return pytest.param(*values, marks=pytest.mark.wide)
+def wide(*values, id):
+    return pytest.param(*values, id=id, marks=pytest.mark.wide)
+
+
+def pull(prefill, decode, prompt, daemon):
+    return decode.complete(prompt, kv_transfer_params=prefill.prefill(prompt))
+
+
+def push(prefill, decode, prompt, daemon):
+    to_prefill, to_decode = ({"id": leg["id"], "kv_transfer_params": leg["params"]} for leg in legs(daemon))
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(decode.complete, prompt, **to_decode)
+        prefill.complete(prompt, max_tokens=1, **to_prefill)
+        return answer.result()
+
+
+def store_hit(first, second, prompt, daemon):
+    first.complete(prompt, max_tokens=1)
+    eventually(lambda: first.holds_no_block() and holds_nothing(daemon))
+    return second.complete(prompt)
 
 
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize(
-    ("model", "prefill_tp", "decode_tp", "arguments"),
-    [(GPT2, 2, 2, []), wide(GPT2, 2, 1, []), wide(GPT2, 1, 2, []), wide(SMOL, 1, 1, ["--block-size", "128"])],
+    ("kind", "one", "other"),
+    [
+        pytest.param("llama", {"tp": 2}, {}, id="TP 2 and 1"),
+        pytest.param("mla", {}, {}, id="MLA"),
+        pytest.param("sliding", {}, {}, id="sliding window"),
+        pytest.param("mamba", {}, {}, id="Mamba"),
+        wide("llama", {"pp": 2}, {"tp": 2}, id="PP 2 and TP 2"),
+        wide("llama", {"arguments": "--data-parallel-size 2"}, {}, id="DP 2 and 1"),
+        wide("mla", {"tp": 2}, {}, id="MLA, TP 2 and 1"),
+        wide("sliding", {"pp": 2}, {"tp": 2}, id="sliding window, PP 2 and TP 2"),
+        wide("mamba", {"tp": 2}, {"tp": 2}, id="Mamba, TP 2"),
+    ],
 )
-def test_a_hand_off_gives_the_prefillers_own_answer(model, prefill_tp, decode_tp, arguments):
-    with ExitStack() as stack:
-        daemon = stack.enter_context(ScratchDaemon())
-        prefill, decode = (
-            stack.enter_context(Engine(daemon, policy="fail", model=model, tp=tp, arguments=arguments))
-            for tp in (prefill_tp, decode_tp)
+def test_each_engine_gives_the_others_own_answer_without_recomputing(stack, tmp_path, kind, one, other):
+    daemon, model = stack.enter_context(ScratchDaemon()), write_model(kind, tmp_path)
+    engines = [
+        stack.enter_context(
+            tiny_engine(daemon, model, "kv_both", "fail", extra={"host_ip": "127.0.0.1"}, **each)
         )
-        router = stack.enter_context(Router(prefill.wait_until_up(), decode.wait_until_up())).wait_until_up()
-        prompt = random_prompt(300)
-        assert same_answer(router.complete(prompt), prefill.complete(prompt, cache_salt="computed afresh"))
-        assert decode.prompt_tokens("local_compute") <= 1
-        assert daemon.status().operations["pull"].completed == decode_tp
-        eventually(lambda: holds_nothing(daemon) and prefill.holds_no_block())
+        for each in (one, other)
+    ]
+    for engine in engines:
+        engine.wait_until_up()
+    for first, second in (engines, engines[::-1]):
+        for move, rest in ((pull, 1), (push, 1), (store_hit, LENGTH - WHOLE_BLOCKS)):
+            prompt, computed = random_prompt(LENGTH), second.prompt_tokens("local_compute")
+            answer = move(first, second, prompt, daemon)
+            assert second.prompt_tokens("local_compute") - computed <= rest, move
+            assert same_answer(answer, first.complete(prompt, cache_salt="computed afresh")), move
+    # The control: these models do depend on their first block.
+    assert not same_answer(answer, first.complete(random_prompt(16) + prompt[16:]))
+    assert not any(counted.failed for counted in daemon.status().operations.values())
+    eventually(lambda: holds_nothing(daemon) and all(engine.holds_no_block() for engine in engines))

@@ -12,7 +12,8 @@ from kvd import Client
 from kvd.cli.scratch import ScratchDaemon
 from kvd.connector.identity import block_keys
 from tests.support import eventually
-from tests.with_vllm.simulated import ANSWERED, BLOCK, FAILED, prompt_of, write_model
+from tests.with_vllm.simulated import ANSWERED, FAILED, prompt_of, write_model
+from tests.with_vllm.stand_in import BLOCK
 
 
 @pytest.fixture
@@ -180,7 +181,7 @@ def test_a_load_that_fails_is_not_tried_again(engine, daemon, policy):
     prompt, second = prompt_of(50), engine(policy=policy)
     computed(engine(), prompt)
     request = second.add(prompt, max_tokens=1)
-    eventually(second.scheduler.connector._prefixes._tracked[request.request_id].reservation.found.done)
+    eventually(second.scheduler.connector._prefixes._tracked[request.request_id].reservations[0].found.done)
     with Client(daemon.runtime_dir) as client:
         client.reset().result()
     outcome = second.run(request).status, second.computed[request.request_id]
@@ -194,8 +195,7 @@ def test_blocks_under_a_delayed_save_are_not_overwritten_and_no_step_waits(engin
         first.step_until(lambda: request.num_output_tokens)
         slow.process.send_signal(signal.SIGSTOP)
         first.step(2)
-        first.scheduler.running.remove(request)
-        first.scheduler._preempt_request(request, time.monotonic())
+        first.preempt(request)
         first.abort(request)
         for _ in range(4):  # enough to reuse every block that is free
             assert first.run(first.add(prompt_of(150))).status == ANSWERED

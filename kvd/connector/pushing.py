@@ -1,0 +1,78 @@
+"""Pushes, on a rank: tells the daemon of each layer as it is computed."""
+
+from collections import Counter
+from concurrent.futures import Future
+from functools import partial
+
+from vllm.logger import init_logger
+
+from kvd.client.sync import Cache
+from kvd.connector.batch import Batch, PushStart
+from kvd.protocol.errors import AbortedError
+from kvd.protocol.ticket import TicketDict
+
+log = init_logger("vllm.kvd")
+
+
+class Pushing:
+    def __init__(self, caches: dict[int, Cache], layers: dict[int, list[str]], by_layer: bool) -> None:
+        """Both are by section."""
+        self._caches = caches
+        self._places = {
+            name: (section, index)
+            for section in layers
+            if by_layer
+            for index, name in enumerate(layers[section])
+        }
+        self._tickets: dict[int, list[TicketDict]] = {}
+        self._freed: dict[int, list[Future[None]]] = {}
+        self._in_this_step: dict[int, list[TicketDict]] = {}  # by section
+        self._layers_done: Counter[int] = Counter()
+
+    def begin_step(self, batch: Batch) -> None:
+        for push in batch.called_off:
+            for section, cache in self._caches.items() if push in self._tickets else ():
+                cache.abort(self._tickets[push][section])
+        for chunk in batch.chunks:
+            if chunk.start:
+                self._start(chunk.push, chunk.start)
+            for section, cache in self._caches.items() if chunk.push in self._tickets else ():
+                if pages := chunk.pages[section]:
+                    cache.advance(ticket := self._tickets[chunk.push][section], pages, layers=0)
+                    self._in_this_step.setdefault(section, []).append(ticket)
+
+    def layer_done(self, name: str) -> None:
+        """vLLM does not call this for Mamba layers, nor under CUDA graphs. They wait for the step's end."""
+        if not self._in_this_step or name not in self._places:
+            return
+        section, index = self._places[name]
+        if index == self._layers_done[section]:
+            self._layers_done[section] += 1
+            for ticket in self._in_this_step.get(section, ()):
+                self._caches[section].advance(ticket, layers=index + 1)
+
+    def end_step(self) -> None:
+        for section, tickets in self._in_this_step.items():
+            for ticket in tickets:
+                self._caches[section].advance(ticket)
+        self._in_this_step.clear()
+        self._layers_done.clear()
+
+    def take_freed(self) -> list[int]:
+        freed = [push for push, sections in self._freed.items() if all(map(Future.done, sections))]
+        for push in freed:
+            del self._freed[push], self._tickets[push]
+        return freed
+
+    def _start(self, push: int, start: PushStart) -> None:
+        self._tickets[push], self._freed[push] = start.tickets, []
+        for section, cache in self._caches.items():
+            ticket, total = start.tickets[section], start.totals[section]
+            end = cache.push(ticket, [], total=total, prompt=start.prompt, **start.labels)
+            end.add_done_callback(partial(_warn_of_failure, start.labels["request_id"]))
+            self._freed[push].append(cache.freed(ticket))
+
+
+def _warn_of_failure(request_id: str, push: Future[None]) -> None:
+    if (error := push.exception()) and not isinstance(error, AbortedError):
+        log.warning("kvd could not push the KV of request %r: %r", request_id, error)
