@@ -25,7 +25,7 @@ test-vllm: MARKS := not wide
 test-vllm test-vllm-all: .venv-vllm/ready .tools/ready
 	$(PYTEST_VLLM) tests/with_vllm -m "$(MARKS)"
 	EXPECTED_VLLM=0.36 PYTHONPATH=.venv-vllm/vllm-0.36 $(PYTEST_VLLM) \
-		tests/with_vllm/test_lifecycle.py tests/with_vllm/test_store_lifecycle.py
+		tests/with_vllm/test_*lifecycle.py
 
 # Mooncake needs the system's libibverbs, librdmacm and libnuma.
 bench: .venv-peers/ready

@@ -69,8 +69,11 @@ class Departures:
     def _stop_a_token_early(self, request: Request) -> None:
         """The decode engine runs the last token, so it needs states and windows as they were before it."""
         request.max_tokens = 1
-        if request.num_prompt_tokens < 2 or request.skip_reading_prefix_cache:  # then it loads nothing
-            return
+        if (
+            request.num_prompt_tokens < 2
+            or getattr(request.sampling_params, "prompt_logprobs", 0) is not None
+        ):
+            return  # it will load nothing
         if request.prompt_token_ids is not None:
             request.prompt_token_ids = request.prompt_token_ids[:-1]
         if request.prompt_embeds is not None:

@@ -53,6 +53,7 @@ def test_a_hand_off_and_a_store_hit(engine, daemon, shape):
     for length in (1, 2, 4 * BLOCK, 4 * BLOCK + 1, 5 * BLOCK + WINDOW - 1, 200):
         for how in ("pull", "push"):
             assert hand_off(first, second, prompt_of(length), daemon, how) == (ANSWERED, 1)
+    first.settle()  # or its saves so far might leave no room for the next
     prompt = prompt_of(3 * 64 + 5)
     assert (computed(first, prompt), computed(second, prompt)) == (len(prompt), 5)
     for how in ("pull", "push"):  # the decoder has a part already

@@ -51,7 +51,10 @@ KINDS = {
     },
 }
 
-_ARGUMENTS = "--skip-tokenizer-init --return-tokens-as-token-ids --kv-cache-memory-bytes 67108864 --gpu-memory-utilization 0.1"
+_ARGUMENTS = (
+    "--skip-tokenizer-init --return-tokens-as-token-ids "
+    "--kv-cache-memory-bytes 67108864 --gpu-memory-utilization 0.1"
+)
 # What the CPU build needs to run them at all, with or without kvd.
 _WORKAROUNDS = {
     "mla": '-cc {"custom_ops":["all","-rotary_embedding"]}',  # its own kernel gives wrong answers
