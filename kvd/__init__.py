@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from kvd.protocol.errors import (
     AbortedError,
+    AsleepError,
     CapacityError,
     DaemonDeadError,
     HandshakeError,
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AbortedError",
+    "AsleepError",
     "AsyncCache",
     "AsyncClient",
     "Cache",

@@ -1,15 +1,35 @@
+import os
+import re
 from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from kvd import Client
-from kvd.cli.scratch import ScratchDaemon, free_port_pair, loopback_peer
+from kvd.cli.scratch import ScratchDaemon, Worker, free_port_pair, loopback_peer
 from kvd.peer.keys import write_key_file
 from tests.relay import Relay
-from tests.support import LAYOUT, eventually, holds_nothing
+from tests.support import LAYOUT, RemoteWorker, eventually, holds_nothing
 
 LONG_LEASE = {"lease": 3600, "park_after": 3600}  # outlast any test, so that they hide no leak
+CLIENT_SUITE = re.compile(
+    r"tests\.test_(async_client|caches|crashes|disk|leases|parking|peers|pull|push|shapes|sleep|store)"
+)
+
+
+def pytest_generate_tests(metafunc):
+    """Where there is a GPU, the client's tests run on it too. `-k gpu` chooses those runs."""
+    has_gpu = torch.cuda.is_available() or os.environ.get("KVD_REQUIRE_GPU")
+    chosen = any(mark.args[0] == "device" for mark in metafunc.definition.iter_markers("parametrize"))
+    in_suite = CLIENT_SUITE.fullmatch(metafunc.module.__name__) and "device" in metafunc.fixturenames
+    if has_gpu and in_suite and not chosen:
+        metafunc.parametrize("device", ["cpu", pytest.param("cuda:0", id="gpu")])
+
+
+@pytest.fixture
+def device():
+    return "cpu"
 
 
 @pytest.fixture(scope="session")
@@ -43,16 +63,22 @@ def stack():
 
 
 @pytest.fixture
-def allocate(daemon, stack):
+def allocate(daemon, stack, device):
     """Makes a cache, each with a client of its own."""
 
     def make(on=daemon, layout=LAYOUT, wait=10, **options):
         client = stack.enter_context(Client(on.runtime_dir, wait=wait))
-        cache = client.allocate(layout, **{"model": "m"} | options)
+        cache = client.allocate(layout, **{"model": "m", "device": device} | options)
         cache.client = client
         return cache
 
     return make
+
+
+@pytest.fixture
+def worker(device):
+    """Makes a `RemoteWorker`, for a `with`."""
+    return lambda on, layout=LAYOUT: Worker(RemoteWorker, on.runtime_dir, layout, device)
 
 
 @pytest.fixture(params=["one node", "two nodes"])

@@ -6,6 +6,8 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
+import pytest
 import torch
 from msgspec.structs import replace
 
@@ -15,6 +17,27 @@ LAYOUT = Layout(layers=3, blocks=64, heads=4, block_size=4, head_size=8, dtype="
 # 64 MiB: a pull of it is many slices, and far more than sockets buffer.
 BIG = Layout(layers=8, blocks=64, heads=8, block_size=32, head_size=128, dtype="bfloat16")
 ALL = list(range(64))
+
+host_only = pytest.mark.parametrize("device", ["cpu"])
+
+
+def require_gpu():
+    if not torch.cuda.is_available():
+        (pytest.fail if os.environ.get("KVD_REQUIRE_GPU") else pytest.skip)("torch sees no GPU")
+
+
+def memory_in_use(device):
+    """Of the kind that arenas take, by all processes."""
+    if device == "cpu":
+        return psutil.virtual_memory().shared
+    free, total = torch.cuda.mem_get_info(device)
+    return total - free
+
+
+def settle(cache):
+    """As an engine does before its scheduler, which is another client, hears that blocks are computed."""
+    if cache.layers[0].is_cuda:
+        torch.cuda.current_stream(cache.layers[0].device).synchronize()
 
 
 def eventually(condition, seconds=20):
@@ -60,10 +83,11 @@ def fill(cache, blocks, story, first_head=0):
     for position, block in enumerate(blocks):
         for layer, page in zip(cache.layers, kv(cache.layout, story, position, first_head), strict=True):
             layer.view(torch.uint8)[block] = page
+    settle(cache)
 
 
 def read(cache, block):
-    return torch.stack([layer.view(torch.uint8)[block] for layer in cache.layers])
+    return torch.stack([layer.view(torch.uint8)[block] for layer in cache.layers]).cpu()
 
 
 def holds(cache, blocks, story, start=0, first_head=0):
@@ -114,9 +138,9 @@ def with_shard(ticket, **changes):
 class RemoteWorker:
     """A worker in a process of its own, to be killed. Use it through `kvd.cli.scratch.Worker`."""
 
-    def __init__(self, runtime_dir, layout=LAYOUT):
+    def __init__(self, runtime_dir, layout=LAYOUT, device="cpu"):
         self.client = Client(runtime_dir)
-        self.cache = self.client.allocate(layout, model="m")
+        self.cache = self.client.allocate(layout, model="m", device=device)
 
     def pid(self):
         return os.getpid()

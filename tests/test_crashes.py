@@ -11,12 +11,10 @@ import psutil
 import pytest
 
 from kvd import Client, DaemonDeadError, KvdError, TicketError, TransferError
-from kvd.cli.scratch import Worker
 from tests.support import (
     ALL,
     BIG,
     LAYOUT,
-    RemoteWorker,
     arena_files,
     eventually,
     fill,
@@ -26,8 +24,8 @@ from tests.support import (
 )
 
 
-def test_an_offer_outlives_its_worker_and_the_memory_goes_after_the_pull(allocate, daemon, far):
-    with Worker(RemoteWorker, daemon.runtime_dir) as sender:
+def test_an_offer_outlives_its_worker_and_the_memory_goes_after_the_pull(allocate, worker, daemon, far):
+    with worker(daemon) as sender:
         ticket = sender.call("offer", [5, 6], "a")
         os.kill(sender.call("pid"), signal.SIGKILL)
     eventually(lambda: not daemon.status().caches)  # the offer has moved to RAM
@@ -38,11 +36,11 @@ def test_an_offer_outlives_its_worker_and_the_memory_goes_after_the_pull(allocat
     eventually(lambda: not arena_files(daemon.process.pid))
 
 
-def test_offers_outlive_a_worker_that_dies_with_results_on_their_way(allocate, start_node):
+def test_offers_outlive_a_worker_that_dies_with_results_on_their_way(allocate, worker, start_node):
     node = start_node()
     receiver = allocate(node)
     for _ in range(3):
-        with Worker(RemoteWorker, node.runtime_dir) as sender:
+        with worker(node) as sender:
             ticket, pid = sender.call("offer", [5], "a"), sender.call("pid")
             node.process.send_signal(signal.SIGSTOP)
             for _ in range(100):
@@ -54,12 +52,12 @@ def test_offers_outlive_a_worker_that_dies_with_results_on_their_way(allocate, s
         assert holds(receiver, [1], "a")
 
 
-def test_a_receiver_killed_mid_pull_frees_both_sides(allocate, relayed):
+def test_a_receiver_killed_mid_pull_frees_both_sides(allocate, worker, relayed):
     nodes = relayed()
     sender = allocate(nodes.sender, BIG)
     ticket = sender.offer(ALL)
     nodes.relay.stop_after(4 << 20)
-    with Worker(RemoteWorker, nodes.receiver.runtime_dir, BIG) as receiver:
+    with worker(nodes.receiver, BIG) as receiver:
         receiver.call("start_pull", ticket, ALL)
         eventually(lambda: nodes.relay.stopped)
         os.kill(receiver.call("pid"), signal.SIGKILL)
@@ -134,7 +132,7 @@ def test_twenty_kills_under_load_give_right_bytes_or_an_error(allocate, start_no
     eventually(lambda: holds_nothing(node) and psutil.Process().num_fds() <= descriptors)
 
 
-def test_a_frozen_daemon_keeps_the_loads_under_way_and_is_spared_new_ones(allocate, start_node):
+def test_a_frozen_daemon_keeps_the_loads_under_way_and_is_spared_new_ones(allocate, start_node, device):
     node = start_node()
     sender, receiver = allocate(node, wait=0), allocate(node, wait=0)
     ticket = offered(sender, [1])
@@ -148,7 +146,7 @@ def test_a_frozen_daemon_keeps_the_loads_under_way_and_is_spared_new_ones(alloca
         receiver.pull(ticket, [4]).result()
     assert not pull.done()
     assert not sender.finished(ticket).done()
-    late = sender.client.allocate(LAYOUT, model="m")
+    late = sender.client.allocate(LAYOUT, model="m", device=device)
 
     node.process.send_signal(signal.SIGCONT)
     assert pull.exception() or holds(receiver, [2], "a")
@@ -159,13 +157,16 @@ def test_a_frozen_daemon_keeps_the_loads_under_way_and_is_spared_new_ones(alloca
     assert holds(receiver, [5], "b")
 
 
-def test_clients_that_come_and_go_leave_nothing_behind(start_node):
+def test_clients_that_come_and_go_leave_nothing_behind(start_node, device):
     node = start_node()
+    if device != "cpu":  # the driver keeps descriptors of its own
+        with Client(node.runtime_dir) as client:
+            fill(client.allocate(LAYOUT, model="m", device=device), [1], "a")
     processes = psutil.Process(node.process.pid), psutil.Process()
     before = [process.num_fds() for process in processes]
     for _ in range(30):
         with Client(node.runtime_dir) as client:
-            cache = client.allocate(LAYOUT, model="m")
+            cache = client.allocate(LAYOUT, model="m", device=device)
             cache.pull(cache.offer([1]), [2]).result()
     eventually(lambda: all(p.num_fds() <= count for p, count in zip(processes, before, strict=True)))
     eventually(lambda: not any("kvd-arena" in mapping.path for mapping in processes[0].memory_maps()))

@@ -7,8 +7,7 @@ import time
 import pytest
 
 from kvd import TicketError, TransferError
-from kvd.cli.scratch import Worker
-from tests.support import ALL, BIG, RemoteWorker, eventually, fill, holds, holds_nothing, offered, untouched
+from tests.support import ALL, BIG, eventually, fill, holds, holds_nothing, offered, untouched
 
 LEASE = 1
 
@@ -66,9 +65,9 @@ def test_a_slow_pull_renews_its_own_lease(allocate, relayed):
     sender.finished(ticket).result()
 
 
-def test_a_hold_lasts_as_long_as_its_process(allocate, nodes):
+def test_a_hold_lasts_as_long_as_its_process(allocate, worker, nodes):
     sender = allocate(nodes[0])
-    with Worker(RemoteWorker, nodes[1].runtime_dir) as receiver:
+    with worker(nodes[1]) as receiver:
         pid = receiver.call("pid")
         ticket = offered(sender, [1])
         receiver.call("hold", ticket)

@@ -8,17 +8,21 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from kvd import AbortedError, CapacityError, HandshakeError, InvalidRequestError, Layout, TicketError
+from kvd import AbortedError, CapacityError, HandshakeError, InvalidRequestError, TicketError
 from kvd.protocol import limits
-from tests.support import ALL, BIG, LAYOUT, eventually, fill, holds, offered, ranks_of, untouched, with_shard
-
-
-def test_a_cache_is_zeroed_tensors_of_the_documented_shape(allocate):
-    cache = allocate()
-    assert [(tuple(layer.shape), layer.dtype) for layer in cache.layers] == [
-        ((64, 4, 4, 16), torch.bfloat16)
-    ] * 3
-    assert untouched(cache, ALL)
+from tests.support import (
+    ALL,
+    BIG,
+    LAYOUT,
+    eventually,
+    fill,
+    holds,
+    host_only,
+    offered,
+    ranks_of,
+    untouched,
+    with_shard,
+)
 
 
 @pytest.mark.parametrize("layout", [LAYOUT, BIG, replace(BIG, layers=40, blocks=4, block_size=256)])
@@ -230,6 +234,7 @@ def test_a_thousand_drops_at_each_stage_leave_the_whole_pool_usable(allocate, fa
     assert holds(sender, ALL, "a")
 
 
+@host_only  # a GPU would leave no backlog
 def test_an_urgent_pull_passes_those_before_it(allocate, far):
     # Large enough that the backlog is still there when the urgent pull arrives, however slow the machine.
     sender, receiver = allocate(layout=BIG), allocate(far, replace(BIG, blocks=17 * 64))
@@ -258,11 +263,11 @@ def test_threads_share_a_client(allocate, far):
         list(pool.map(hand_over, range(16)))
 
 
-def test_what_a_closed_cache_writes_does_not_reach_its_offers(allocate, far):
+def test_what_a_closed_cache_writes_does_not_reach_its_offers(allocate, far, device):
     sender, receiver = allocate(), allocate(far)
     ticket = offered(sender, [1, 2])
     sender.client.close()
-    assert holds(sender, [1, 2], "a")
+    assert device != "cpu" or holds(sender, [1, 2], "a")  # a GPU cannot copy on write
     fill(sender, [1, 2], "b")
     receiver.pull(ticket, [1, 2]).result()
     assert holds(receiver, [1, 2], "a")
@@ -288,12 +293,3 @@ def test_too_many_unfinished_requests_are_refused(allocate):
         cache.abort(ticket)
     cache.finished(tickets[-1]).exception()
     cache.abort(cache.offer([]))
-
-
-def test_a_cache_that_cannot_be_had_is_refused(allocate):
-    with pytest.raises(CapacityError, match=r"[\d,]+ bytes of memory are needed.*[\d,]+ available"):
-        allocate(layout=Layout(80, 10**7, 8, 16, 128, "bfloat16"))
-    with pytest.raises(InvalidRequestError, match="'cuda:0' is not supported"):
-        allocate(device="cuda:0")
-    with pytest.raises(InvalidRequestError, match="3 heads cannot be spread"):
-        allocate(ranks=2, total_heads=3)

@@ -8,12 +8,10 @@ import pytest
 from msgspec.structs import replace
 
 from kvd import AbortedError, HandshakeError, InvalidRequestError, TicketError, TransferError
-from kvd.cli.scratch import Worker
 from tests.support import (
     ALL,
     BIG,
     LAYOUT,
-    RemoteWorker,
     eventually,
     fill,
     holds,
@@ -237,10 +235,12 @@ def test_a_canary_survives_when_one_rank_of_two_fails(allocate, daemon, far, sha
 
 
 @pytest.mark.parametrize("layers", [2, 3])
-def test_a_killed_senders_push_arrives_only_if_it_was_complete(allocate, daemon, far, layers, request):
+def test_a_killed_senders_push_arrives_only_if_it_was_complete(
+    allocate, worker, daemon, far, layers, request
+):
     receiver = allocate(far)
     ticket = meeting_at(receiver, request)
-    with Worker(RemoteWorker, daemon.runtime_dir) as sender:
+    with worker(daemon) as sender:
         sender.call("start_push", ticket, [1, 2], "a", layers)
         eventually(lambda: daemon.status().offers)
         os.kill(sender.call("pid"), signal.SIGKILL)

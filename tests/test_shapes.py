@@ -11,8 +11,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from kvd import Client, InvalidRequestError, Layout
-from tests.support import LAYOUT, fill, holds, keys_of, save
+from kvd import InvalidRequestError, Layout
+from tests.support import LAYOUT, fill, holds, keys_of, save, settle
 
 LAYERS, HEADS, BLOCKS, ROW = 4, 4, 30, 6
 
@@ -30,7 +30,7 @@ class Engine(NamedTuple):
 
     def pages(self, rank):
         """[layer, block, head, token, byte]"""
-        return torch.stack([layer.view(torch.uint8) for layer in rank.cache.layers])
+        return torch.stack([layer.view(torch.uint8) for layer in rank.cache.layers]).cpu()
 
     def place(self, pages, rank, tokens, span):
         """Index into `pages` one token at a time. `tokens` is [layer, head, token, byte]."""
@@ -43,6 +43,7 @@ class Engine(NamedTuple):
             self.place(pages := self.pages(rank), rank, tokens, range(len(self.block_ids) * self.block_size))
             for layer, page in zip(rank.cache.layers, pages, strict=True):
                 layer.view(torch.uint8).copy_(page)
+            settle(rank.cache)
 
     def has_only(self, tokens, span):
         for rank in self.ranks:
@@ -80,8 +81,9 @@ def random_tokens():
 
 
 @pytest.fixture
-def clients(daemon, shared_daemons, stack):
-    return [stack.enter_context(Client(node.runtime_dir)) for node in shared_daemons]
+def clients(allocate, shared_daemons):
+    """Each has a cache, which keeps its daemon's context on a GPU from example to example."""
+    return [allocate(node).client for node in shared_daemons]
 
 
 many = settings(deadline=None, derandomize=True, max_examples=60, suppress_health_check=list(HealthCheck))
@@ -89,11 +91,11 @@ many = settings(deadline=None, derandomize=True, max_examples=60, suppress_healt
 
 @many
 @given(data=st.data(), length=st.integers(1, 24), pushed=st.booleans())
-def test_a_hand_off_moves_what_plain_indexing_does(clients, data, length, pushed):
+def test_a_hand_off_moves_what_plain_indexing_does(clients, device, data, length, pushed):
     tokens = random_tokens()
     with ExitStack() as stack:
-        sender = draw_engine(data, clients if pushed else clients[:1], stack, length)
-        receiver = draw_engine(data, clients, stack, length)
+        sender = draw_engine(data, clients if pushed else clients[:1], stack, length, device=device)
+        receiver = draw_engine(data, clients, stack, length, device=device)
         sender.write(tokens)
         blocks, start = sender.block_ids, data.draw(st.integers(0, len(receiver.block_ids)))
         if pushed:
@@ -117,11 +119,12 @@ def test_a_hand_off_moves_what_plain_indexing_does(clients, data, length, pushed
 
 @many
 @given(data=st.data(), length=st.sampled_from([12, 24]))
-def test_the_store_returns_what_plain_indexing_does(clients, data, length):
+def test_the_store_returns_what_plain_indexing_does(clients, device, data, length):
     tokens, keys = random_tokens(), keys_of(secrets.token_hex(8), length // 2)
     with ExitStack() as stack:
         saver, loader = (
-            draw_engine(data, clients[:1], stack, length, sizes=(2, 4, 6), tokens_per_key=2) for _ in range(2)
+            draw_engine(data, clients[:1], stack, length, sizes=(2, 4, 6), tokens_per_key=2, device=device)
+            for _ in range(2)
         )
         saver.write(tokens)
         assert clients[0].save(
@@ -151,9 +154,9 @@ def test_stages_and_block_sizes_convert_from_disk_too(allocate, start_store, tmp
         stage.save(keys_of("b", 4), [0]).result()
 
 
-def test_caches_may_overlay_one_arena(allocate):
+def test_caches_may_overlay_one_arena(allocate, device):
     client = allocate().client
-    arena = client.make_arena(LAYOUT.nbytes)
+    arena = client.make_arena(LAYOUT.nbytes, device=device)
     full, window = (client.allocate(LAYOUT, model="m", fingerprint={"group": n}, arena=arena) for n in "ab")
     fill(full, [1], "a")
     assert holds(window, [1], "a")

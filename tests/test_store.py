@@ -12,13 +12,11 @@ import pytest
 from msgspec.structs import replace
 
 from kvd import CapacityError, DaemonDeadError, InvalidRequestError, TransferError
-from kvd.cli.scratch import Worker
 from tests.service_manager import ManagedDaemon
 from tests.support import (
     ALL,
     BIG,
     LAYOUT,
-    RemoteWorker,
     eventually,
     fill,
     holds,
@@ -200,19 +198,19 @@ def test_an_aborted_save_leaves_the_original_bytes_or_nothing(allocate, start_st
     assert save(cache, "a", 64) == 64
 
 
-def test_a_save_outlives_its_worker(allocate, start_store):
+def test_a_save_outlives_its_worker(allocate, worker, start_store):
     daemon = start_store(64, BIG)
-    with Worker(RemoteWorker, daemon.runtime_dir, BIG) as worker:
-        os.kill(worker.call("start_save", "a", 64), signal.SIGKILL)
+    with worker(daemon, BIG) as saver:
+        os.kill(saver.call("start_save", "a", 64), signal.SIGKILL)
     cache = allocate(daemon, BIG)
     eventually(lambda: cache.lookup(keys_of("a", 64)) == 64)
     assert loads(cache, "a", 64)
 
 
-def test_a_save_outlives_its_closed_cache(allocate):
+def test_a_save_outlives_its_closed_cache(allocate, device):
     reader = allocate()
     for round in range(50):
-        cache = reader.client.allocate(LAYOUT, model="m")
+        cache = reader.client.allocate(LAYOUT, model="m", device=device)
         saving = cache.save([b"closed %d" % round], [0])
         cache.close()
         assert saving.result() == 1

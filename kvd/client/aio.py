@@ -1,14 +1,15 @@
 """The client for asyncio. Its calls mean what `Client`'s do."""
 
 import asyncio
-from collections.abc import Coroutine, Sequence
+from collections.abc import Coroutine, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, Self, TypeVar, Unpack
 
-from kvd.client.arguments import CacheOptions, Labels, PullOptions, checked_spec
+from kvd.client.arguments import CacheOptions, Labels, PullOptions
 from kvd.client.base import BaseCache, BaseClient
 from kvd.client.core import Core
+from kvd.client.sleep import sleep, wake
 from kvd.memory.arena import Arena
 from kvd.protocol.layout import Layout
 from kvd.protocol.messages import BACKGROUND, TierName
@@ -111,12 +112,17 @@ class AsyncCache(BaseCache):
 
 class AsyncClient(BaseClient):
     async def allocate(self, layout: Layout, **options: Unpack[CacheOptions]) -> AsyncCache:
-        spec, device = checked_spec(layout, options), options.get("device", "cpu")
-        memory = await asyncio.to_thread(self._core.memories.allocate, spec, device, options.get("arena"))
+        memory = await asyncio.to_thread(self._core.memories.allocate, layout, options)
         return AsyncCache(self._core, memory)
 
     async def make_arena(self, nbytes: int, *, device: str = "cpu") -> Arena:
         return await asyncio.to_thread(self._core.memories.make_arena, nbytes, device)
+
+    async def sleep(self, level: int = 1) -> None:
+        await asyncio.to_thread(sleep, self._core.memories, level)
+
+    async def wake(self, tags: Iterable[str] | None = None) -> None:
+        await asyncio.to_thread(wake, self._core.memories, tags)
 
     async def offer(
         self,

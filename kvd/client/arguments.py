@@ -17,7 +17,8 @@ class CacheOptions(TypedDict):
     model: str  # caches exchange blocks only if this and `fingerprint` are equal
     fingerprint: NotRequired[Mapping[str, str]]
     label: NotRequired[str]  # names the model in `kvd status` and `kvd reset`
-    device: NotRequired[str]
+    device: NotRequired[str]  # "cpu" or "cuda:N"
+    tag: NotRequired[str]  # by which `wake` chooses it; by default "kv_cache"
     arena: NotRequired[Arena]  # from `make_arena`, for a caller that needs memory before it knows the layout
     rank: NotRequired[int]  # in tensor parallelism
     ranks: NotRequired[int]
@@ -51,6 +52,8 @@ def checked_spec(layout: Layout, options: CacheOptions) -> CacheSpec:
     )
     if not all(isinstance(text, str) for text in (model, label, *fields, *fields.values())):
         raise InvalidRequestError("model must be a string, and fingerprint a mapping of strings")
+    if not isinstance(options.get("tag", ""), str):
+        raise InvalidRequestError("tag must be a string")
     ranks = options.get("ranks", 1)
     return CacheSpec(
         layout,

@@ -22,6 +22,11 @@ class BaseClient:
         """Whether a daemon has this client's caches, and answers."""
         return self._core.channel.ready
 
+    @property
+    def is_sleeping(self) -> bool:
+        """Whether any of this client's caches is asleep."""
+        return any(memory.asleep for memory in list(self._core.memories.by_handle.values()))
+
     def meeting(self, transfer_id: str) -> TicketDict:
         """A ticket for a push that meets at this daemon. Senders `push` to it, and receivers `pull` it."""
         return self._core.meeting(transfer_id).as_dict()

@@ -4,9 +4,9 @@ from concurrent.futures import Future
 from typing import Any
 
 from kvd.protocol import limits
+from kvd.protocol import messages as m
 from kvd.protocol.codec import encode
 from kvd.protocol.errors import CapacityError, InvalidRequestError, KvdError
-from kvd.protocol.messages import Advance, Expect, Free, Lookup, MemoryRequest, Offer, Push, Request, Reserve
 
 
 def new_future() -> Future[Any]:
@@ -28,7 +28,7 @@ class Call:
     `freed` is done when its blocks are: for an offer that moves to RAM, that is before its end.
     """
 
-    def __init__(self, request: Request | MemoryRequest, *, fd: int | None = None) -> None:
+    def __init__(self, request: m.Request | m.MemoryRequest, *, fd: int | None = None) -> None:
         self.request = request
         self.fd = fd
         try:
@@ -38,25 +38,41 @@ class Call:
         if len(self.data) > limits.MESSAGE_BYTES:
             raise CapacityError(f"the request is larger than {limits.MESSAGE_BYTES:,} bytes")
         self.end = new_future()
-        self.answer = new_future() if isinstance(request, Offer | Expect | Reserve) else self.end
-        self.freed = new_future() if isinstance(request, Offer | Push) else self.end
-        self.advances: list[Advance] = []  # that came while it waited for a daemon
+        self.answer = new_future() if isinstance(request, m.Offer | m.Expect | m.Reserve) else self.end
+        self.freed = new_future() if isinstance(request, m.Offer | m.Push) else self.end
+        self.advances: list[m.Advance] = []  # that came while it waited for a daemon
         self.deadline: float | None = None  # while it waits for a daemon
         self.aborted = False
         self.borrows = False  # it reads the blocks of another client's cache
+        self.fills_gpu = False
+        self.cause: KvdError | None = None  # why the client itself aborted it
+
+    @property
+    def handles(self) -> tuple[str, ...]:
+        if isinstance(self.request, m.Offer | m.Save):
+            return tuple(self.request.handles)
+        return (handle,) if (handle := getattr(self.request, "handle", None)) else ()
+
+    @property
+    def reads(self) -> bool:
+        return isinstance(self.request, m.Offer | m.Push | m.Save)
+
+    @property
+    def writes(self) -> bool:
+        return isinstance(self.request, m.Pull | m.Expect | m.Load)
 
     @property
     def harmless_to_drop(self) -> bool:
         """Whether the caller may stop waiting for a silent daemon: no block can be touched for this call."""
-        if isinstance(self.request, Offer):
+        if isinstance(self.request, m.Offer):
             return not self.answer.done()  # nobody has its ticket
-        return isinstance(self.request, MemoryRequest | Free | Lookup | Reserve)
+        return isinstance(self.request, m.Create | m.Adopt | m.Free | m.Lookup | m.Reserve)
 
     def finish(self, error: KvdError | None, value: object = None) -> None:
         for future in (self.answer, self.end):
             if not future.done():
                 if error:
-                    future.set_exception(error)
+                    future.set_exception(self.cause or error)
                 else:
                     future.set_result(value)
         self.free()

@@ -19,7 +19,14 @@ import zmq
 from kvd.client.calls import Call
 from kvd.client.connection import Connection
 from kvd.protocol import limits
-from kvd.protocol.errors import AbortedError, CapacityError, DaemonDeadError, InvalidRequestError, KvdError
+from kvd.protocol.errors import (
+    AbortedError,
+    AsleepError,
+    CapacityError,
+    DaemonDeadError,
+    InvalidRequestError,
+    KvdError,
+)
 from kvd.protocol.messages import Abort, Advance, Free, MemoryRequest, Result, Welcome
 from kvd.protocol.paths import Sockets
 
@@ -54,9 +61,9 @@ class Channel:
     def ready(self) -> bool:
         return self._absence is None
 
-    def require_other_thread(self) -> None:
-        if threading.current_thread() is self._thread:
-            raise InvalidRequestError("a future's callback must not make a call that waits for the daemon")
+    @property
+    def is_this_thread(self) -> bool:
+        return threading.current_thread() is self._thread
 
     def submit(self, call: Call) -> Call:
         """`call` may have failed already when this returns."""
@@ -87,11 +94,20 @@ class Channel:
                 self._connection.amend(advance)
 
     def abort_and_wait(self, chosen: Callable[[Call], bool]) -> None:
-        """Waits only while the daemon answers."""
-        with self.lock:
-            futures = [call.end for call in self._calls.values() if chosen(call)]
+        futures = [call.end for call in self.calls(chosen)]
         for future in futures:
             self.abort(future)
+        self.wait_while_ready(futures)
+
+    def calls(self, chosen: Callable[[Call], bool]) -> list[Call]:
+        with self.lock:
+            return [call for call in self._calls.values() if chosen(call)]
+
+    def refuse_unsent(self, chosen: Callable[[Call], bool]) -> None:
+        """Fail those that wait for a daemon, since their cache goes to sleep."""
+        self._fail(lambda call: chosen(call) and call.deadline is not None, AsleepError.of_cache())
+
+    def wait_while_ready(self, futures: list[Future[Any]]) -> None:
         while self.ready and wait(futures, timeout=0.1).not_done:
             pass
 
@@ -136,7 +152,7 @@ class Channel:
     def _fail(self, chosen: Callable[[Call], bool], error: KvdError | None = None) -> None:
         with self.lock:
             error = error or self._why_absent()
-            calls = [call for call in self._calls.values() if chosen(call)]
+            calls = self.calls(chosen)
             for call in calls:
                 if self._connection and call.answer is not call.end and call.deadline is None:
                     self._connection.amend(Abort(call.request.id))
@@ -193,7 +209,9 @@ class Channel:
             with self.lock:
                 self._connection = None
                 self._absence = DaemonDeadError("kvd's process has ended")
-                connection.close()
+            if connection.cut_off and self.calls(lambda call: call.fills_gpu and call.deadline is None):
+                connection.daemon.wait_for_exit()
+            connection.close()
 
     def _attach(self, connection: Connection) -> None:
         with self.lock:

@@ -2,12 +2,13 @@
 
 import os
 import socket
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 
 import zmq
 
 from kvd.client.calls import Call
 from kvd.client.probe import ask
+from kvd.client.process import PeerProcess
 from kvd.protocol import limits
 from kvd.protocol.codec import Decoder, encode
 from kvd.protocol.errors import DaemonDeadError
@@ -39,9 +40,11 @@ class Connection:
         ready = ask(sockets.data, AreYouReady(), Ready, _HANDSHAKE_SECONDS)
         require_same_version(daemon=ready.version, client=VERSION)
         self.max_requests = ready.max_requests
+        self.cut_off = False  # the daemon went without a goodbye
         with ExitStack() as opened:
             self.memory = opened.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
             self.welcome = self._be_welcomed(sockets, ready.boot)
+            self.daemon = opened.enter_context(closing(PeerProcess(self.memory)))
             token = self.welcome.token
             self.input, self.output, self.health = dealers = [
                 opened.enter_context(context.socket(zmq.DEALER)) for _ in range(3)
@@ -95,6 +98,7 @@ class Connection:
         except ConnectionError:
             data, fds = b"", []
         if not data:
+            self.cut_off = True
             raise DaemonDeadError("kvd's process has ended")
         for fd in fds:
             os.set_inheritable(fd, False)

@@ -4,8 +4,11 @@ import os
 import secrets
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, Self
+
+from msgspec.structs import replace
 
 from kvd.client.arguments import (
     Labels,
@@ -18,7 +21,7 @@ from kvd.client.arguments import (
     checked_timeout,
 )
 from kvd.client.calls import Call, failed, new_future
-from kvd.client.channel import Channel
+from kvd.client.dispatch import Dispatch
 from kvd.client.issued import Issued, Name
 from kvd.client.memories import Memories
 from kvd.memory.blocks import pack_blocks
@@ -33,8 +36,8 @@ RuntimeDir = str | os.PathLike[str] | None
 class Reservation:
     """Hits that the store keeps until they are released, or a lease has passed."""
 
-    def __init__(self, channel: Channel, call: Call) -> None:
-        self._channel = channel
+    def __init__(self, dispatch: Dispatch, call: Call) -> None:
+        self._dispatch = dispatch
         self._end = call.end
         self.found: Future[Any] = call.answer  # how many leading keys are held, or a flag for each key
 
@@ -43,7 +46,7 @@ class Reservation:
         return self._end.done()
 
     def release(self) -> None:
-        self._channel.abort(self._end)
+        self._dispatch.abort(self._end)
 
     def __enter__(self) -> Self:
         return self
@@ -56,6 +59,7 @@ class Core:
     def __init__(self, runtime_dir: RuntimeDir, wait: float) -> None:
         self.memories = Memories(Sockets(runtime_dir), wait)
         self.channel = self.memories.channel
+        self._dispatch = Dispatch(self.memories)
         self._issued = Issued()
         self._holds: dict[Ticket | Meeting, Future[None]] = {}
 
@@ -64,16 +68,21 @@ class Core:
     ) -> tuple[Future[TicketDict], Future[None]]:
         """The ticket, and the end of the offer."""
         id, blocks, digest = next(self.channel.ids), pack_blocks(block_ids), checked_digest(prompt)
-        request = m.Offer(id, list(handles), blocks, digest, tell_parked=True, **checked_labels(labels))
-        return self._issue(Call(request), lambda ticket: ticket, None)
+        early = self._dispatch.on_gpu(*handles)
+        request = m.Offer(
+            id, list(handles), blocks, digest, tell_parked=True, early=early, **checked_labels(labels)
+        )
+        return self._issue(request, lambda ticket: ticket, None)
 
     def expect(
         self, handle: str, block_ids: Sequence[int], options: PullOptions
     ) -> tuple[Future[TicketDict], Future[None]]:
         """The ticket, and the end of the push."""
         here = Meeting(secrets.token_hex(16))
-        call = Call(self._receiving(handle, here, block_ids, options, next(self.channel.ids)))
-        return self._issue(call, lambda _: self.meeting(here.transfer_id), handle)
+        request = self._receiving(handle, here, block_ids, options, next(self.channel.ids))
+        assert isinstance(request, m.Expect)
+        request = replace(request, early=self._dispatch.on_gpu(handle))
+        return self._issue(request, lambda _: self.meeting(here.transfer_id), handle)
 
     def meeting(self, transfer_id: str) -> Meeting:
         if not (welcome := self.channel.welcome):
@@ -83,7 +92,9 @@ class Core:
     def pull(
         self, handle: str, ticket: TicketDict, block_ids: Sequence[int], options: PullOptions
     ) -> Future[None]:
-        return self._submit(lambda id: self._receiving(handle, parse_ticket(ticket), block_ids, options, id))
+        return self._transfer(
+            lambda id: self._receiving(handle, parse_ticket(ticket), block_ids, options, id)
+        )
 
     def push(
         self,
@@ -112,12 +123,12 @@ class Core:
         except KvdError as error:
             return failed(error)
         self._issued.add((meeting, handle), call)
-        return self._send(call).end
+        return self._dispatch.after_kernels(call).end
 
     def advance(self, handle: str, ticket: TicketDict, block_ids: Sequence[int], layers: int | None) -> None:
         blocks, layers = pack_blocks(block_ids), checked_count("layers", layers)
         if call := self._issued.live((_parse_meeting(ticket), handle)):
-            self.channel.advance(call, blocks, layers)
+            self._dispatch.advance(call, blocks, layers)
 
     def finished(self, ticket: TicketDict, handle: str | None = None) -> Future[None]:
         try:
@@ -136,7 +147,8 @@ class Core:
         with self.channel.lock:
             if parsed not in self._holds:
                 future = self._holds[parsed] = self._submit(
-                    lambda id: m.Hold(id, parsed) if isinstance(parsed, Ticket) else m.HoldPush(id, parsed)
+                    lambda id: m.Hold(id, parsed) if isinstance(parsed, Ticket) else m.HoldPush(id, parsed),
+                    self._dispatch.now,
                 )
                 future.add_done_callback(lambda _: self._drop_hold(parsed))
 
@@ -145,7 +157,8 @@ class Core:
         if hold := self._holds.get(parsed):
             self.channel.abort(hold)
         self._submit(
-            lambda id: m.Release(id, parsed) if isinstance(parsed, Ticket) else m.ReleasePush(id, parsed)
+            lambda id: m.Release(id, parsed) if isinstance(parsed, Ticket) else m.ReleasePush(id, parsed),
+            self._dispatch.in_turn,
         )
 
     def save(
@@ -156,44 +169,46 @@ class Core:
         priority: int,
         labels: Labels,
     ) -> Future[int]:
-        return self._submit(partial(_storing, m.Save, list(handles), keys, block_ids, priority, labels))
+        return self._transfer(partial(_storing, m.Save, list(handles), keys, block_ids, priority, labels))
 
     def load(
         self, handle: str, keys: Sequence[bytes], block_ids: Sequence[int], priority: int, labels: Labels
     ) -> Future[None]:
-        return self._submit(partial(_storing, m.Load, handle, keys, block_ids, priority, labels))
+        return self._transfer(partial(_storing, m.Load, handle, keys, block_ids, priority, labels))
 
     def lookup(self, handle: str, keys: Sequence[bytes]) -> Future[int]:
-        self.channel.require_other_thread()
-        return self._submit(lambda id: m.Lookup(id, handle, checked_keys(keys)))
+        self.memories.require_other_thread()
+        return self._submit(lambda id: m.Lookup(id, handle, checked_keys(keys)), self._dispatch.now)
 
     def reserve(self, handle: str, keys: Sequence[bytes], leading: bool) -> Reservation:
         request = (m.Reserve if leading else m.ReserveAny)(next(self.channel.ids), handle, checked_keys(keys))
-        return Reservation(self.channel, self._send(Call(request)))
+        return Reservation(self._dispatch, self._dispatch.now(Call(request)))
 
     def reset(self, tier: m.TierName | None, model: str | None) -> Future[int]:
-        return self._submit(lambda id: m.Reset(id, tier, model))
+        return self._submit(lambda id: m.Reset(id, tier, model), self._dispatch.in_turn)
 
     def abort(self, transfer: Future[Any] | TicketDict, handle: str | None = None) -> None:
-        self.channel.abort(transfer if isinstance(transfer, Future) else self.finished(transfer, handle))
+        self._dispatch.abort(transfer if isinstance(transfer, Future) else self.finished(transfer, handle))
 
     def close(self, keep_offers: bool) -> None:
-        self.channel.require_other_thread()
+        self.memories.require_other_thread()
+        self.memories.ordering.drain()
         if not keep_offers:
             self.channel.abort_and_wait(lambda call: call.borrows)
-        for memory in list(self.memories.by_handle.values()):
-            self.memories.free(memory.arena)
-        self.channel.close()
+        with ExitStack() as closing:  # all of it, even if a GPU is lost
+            closing.callback(self.channel.close)
+            closing.callback(self.memories.ordering.close)
+            for memory in list(self.memories.by_handle.values()):
+                closing.callback(self.memories.free, memory.arena)
 
-    def _submit(self, request: Callable[[int], m.Request]) -> Future[Any]:
+    def _transfer(self, request: Callable[[int], m.Request]) -> Future[Any]:
+        return self._submit(request, self._dispatch.after_kernels)
+
+    def _submit(self, request: Callable[[int], m.Request], send: Callable[[Call], Call]) -> Future[Any]:
         try:
-            return self._send(Call(request(next(self.channel.ids)))).end
+            return send(Call(request(next(self.channel.ids)))).end
         except KvdError as error:
             return failed(error)
-
-    def _send(self, call: Call) -> Call:
-        call.borrows = not self.memories.by_handle.keys() >= set(getattr(call.request, "handles", ()))
-        return self.channel.submit(call)
 
     @staticmethod
     def _receiving(
@@ -211,8 +226,10 @@ class Core:
         return m.Expect(id, handle, ticket, *order, checked_timeout(options.get("timeout")), **labels)
 
     def _issue(
-        self, call: Call, ticket_of: Callable[[Any], Ticket | Meeting], handle: str | None
+        self, request: m.Offer | m.Expect, ticket_of: Callable[[Any], Ticket | Meeting], handle: str | None
     ) -> tuple[Future[TicketDict], Future[None]]:
+        """Its caller waits for the ticket, so it leaves before a GPU's kernels end, and an Advance after."""
+
         def answered(answer: Future[Any]) -> None:
             if error := answer.exception():
                 issued.set_exception(error)
@@ -221,10 +238,14 @@ class Core:
             self._issued.add(_name(ticket, handle), call)
             issued.set_result(ticket.as_dict())
 
-        self.channel.require_other_thread()
+        self.memories.require_other_thread()
+        call = Call(request)
         issued = new_future()  # not `call.answer`, which wakes its waiters before `finished` knows of it
         call.answer.add_done_callback(answered)
-        return issued, self._send(call).end
+        self._dispatch.now(call)
+        if request.early:
+            self._dispatch.advance(call)
+        return issued, call.end
 
     def _drop_hold(self, ticket: Ticket | Meeting) -> None:
         with self.channel.lock:

@@ -29,6 +29,10 @@ class Ordering:
         self._thread: threading.Thread | None = None
         self._closed = False
 
+    @property
+    def is_this_thread(self) -> bool:
+        return threading.current_thread() is self._thread
+
     def submit(
         self,
         fences: list[Callable[[], Wait | None]],

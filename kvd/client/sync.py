@@ -1,12 +1,13 @@
 """The client for threads. All of its calls are thread-safe."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any, Self, Unpack
 
-from kvd.client.arguments import CacheOptions, Labels, PullOptions, checked_spec
+from kvd.client.arguments import CacheOptions, Labels, PullOptions
 from kvd.client.base import BaseCache, BaseClient
 from kvd.client.core import RuntimeDir
+from kvd.client.sleep import sleep, wake
 from kvd.memory.arena import Arena
 from kvd.protocol.layout import Layout
 from kvd.protocol.messages import BACKGROUND, TierName
@@ -93,12 +94,22 @@ class Client(BaseClient):
 
     def allocate(self, layout: Layout, **options: Unpack[CacheOptions]) -> Cache:
         """A zeroed cache. With no daemon running it is made here, and the daemon adopts it later."""
-        spec, device = checked_spec(layout, options), options.get("device", "cpu")
-        return Cache(self._core, self._core.memories.allocate(spec, device, options.get("arena")))
+        return Cache(self._core, self._core.memories.allocate(layout, options))
 
     def make_arena(self, nbytes: int, *, device: str = "cpu") -> Arena:
         """Zeroed memory for a later `allocate`."""
         return self._core.memories.make_arena(nbytes, device)
+
+    def sleep(self, level: int = 1) -> None:
+        """Give up all caches' memory. Level 1 keeps their contents on the host, level 2 discards them.
+
+        Their transfers end first, and their offers move to RAM or fail. Touch no tensor until `wake`.
+        """
+        sleep(self._core.memories, level)
+
+    def wake(self, tags: Iterable[str] | None = None) -> None:
+        """Bring back the caches with these tags (by default all), at the same addresses and handles."""
+        wake(self._core.memories, tags)
 
     def offer(
         self,

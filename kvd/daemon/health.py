@@ -1,4 +1,4 @@
-"""The deep health check: a copy through every mover, and a question to every actor.
+"""The deep health check: a copy through every mover, and a question to every actor and every GPU in use.
 
 Every actor must be running. Those behind the runtime directory's sockets must also take a message that comes
 the way a client's does, so a socket file that was deleted is a fault too.
@@ -10,6 +10,7 @@ import socket
 import threading
 import time
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ import numpy as np
 import zmq
 
 from kvd.daemon.supervisor import Supervisor
+from kvd.memory.devices import check_devices
 from kvd.memory.movers import Movers
 from kvd.protocol import limits
 from kvd.protocol.errors import TransferError
@@ -44,6 +46,7 @@ class Health:
         self._asks: dict[str, _Ask] = {}  # by actor
         self._asked: dict[str, asyncio.Task[str | None]] = {}  # by part; probes share an open question
         self._rested = 0.0
+        self._driver = ThreadPoolExecutor(1, "gpu-check")  # a driver that hangs takes this thread alone
         self._knocks: dict[bytes, asyncio.Event] = {}  # by routing id
 
     def ask_by_connecting(self, actor: str, path: Path) -> None:
@@ -63,7 +66,7 @@ class Health:
 
     async def find_fault(self, seconds: float) -> str | None:
         """One line that names each part that failed or stayed silent, if any did."""
-        parts: dict[str, _Ask] = {"a mover": self._copy_through_movers}
+        parts: dict[str, _Ask] = {"a mover": self._copy_through_movers, "a GPU": self._check_gpus}
         parts |= {f"the {name} actor": partial(self._ask_actor, name) for name in self._supervisor.crashes}
         rest = self._rested - time.monotonic()
         for part, ask in parts.items():
@@ -80,6 +83,7 @@ class Health:
     def close(self) -> None:
         for task in self._asked.values():
             task.cancel()
+        self._driver.shutdown(wait=False, cancel_futures=True)
 
     async def _fault_of(self, part: str, ask: _Ask, rest: float) -> str | None:
         await asyncio.sleep(max(0, rest))
@@ -110,6 +114,9 @@ class Health:
                 await heard.wait()
         finally:
             del self._knocks[token]
+
+    async def _check_gpus(self) -> None:
+        await asyncio.get_running_loop().run_in_executor(self._driver, check_devices)
 
     async def _copy_through_movers(self) -> None:
         """Through each of them, since one that is stuck holds its transfer for ever."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import structlog
 
+from kvd.daemon.departures import Departures
 from kvd.daemon.journal import Journal
 from kvd.daemon.session import Session
 from kvd.handoff.offered import Stake
@@ -45,6 +46,7 @@ class Requests:
         self._receiver = receiver
         self._tickets = receiver.tickets
         self._journal = journal
+        self._departures = Departures(caches, sender)
 
     def handle(self, session: Session, request: Request) -> None:
         if isinstance(request, m.Amendment):
@@ -64,10 +66,15 @@ class Requests:
         if not keep_offers:
             for stake in list(session.offers.values()):
                 self._sender.withdraw(stake.secret)
+        await asyncio.sleep(0)  # so that its last saves start, and pin their caches
+        while session.handles:
+            self._departures.close(session.handles.pop())
         while session.tasks or (session.offers and not keep_offers):  # noqa: ASYNC110 (rare, and short)
             await asyncio.sleep(0.005)
-        while session.handles:
-            self._sender.orphaned(self._caches.detach(session.handles.pop()))
+
+    async def sleep(self, session: Session, handles: list[str]) -> None:
+        await asyncio.sleep(0)  # as in `forget`
+        await self._departures.sleep(session.handles.intersection(handles))
 
     def _start(self, session: Session, request: Request) -> None:
         if request.id in session.offers or request.id in session.tasks:
@@ -75,9 +82,13 @@ class Requests:
         if session.requests >= limits.REQUESTS_PER_CLIENT:
             raise CapacityError(f"this client has {limits.REQUESTS_PER_CLIENT:,} unfinished requests already")
         spawn, answer = partial(self._spawn, session, request), partial(_answer, session, request.id)
+        watch = self._departures.watch
         match request:
             case m.Pull() | m.Expect():
-                spawn(self._receive(session, self._own(session, request.handle), request))
+                cache = self._own(session, request.handle)
+                if isinstance(request, m.Expect) and request.early:
+                    session.early[request.id] = asyncio.Event()
+                watch(spawn(self._receive(session, cache, request)), [cache], writes=True)
             case m.Offer():
                 ticket = self._offer(session, request, [self._caches[handle] for handle in request.handles])
                 session.report(Result(request.id, value=ticket, last=False))
@@ -88,10 +99,12 @@ class Requests:
             case m.Release() | m.ReleasePush():
                 spawn(self._tickets.release(request.ticket))
             case m.Save():
-                spawn(self._save([self._caches[handle] for handle in request.handles], request))
+                caches = [self._caches[handle] for handle in request.handles]
+                watch(spawn(self._save(caches, request)), caches, writes=False)
                 session.saves.add(request.id)
             case m.Load():
-                spawn(self._load(self._own(session, request.handle), request))
+                cache = self._own(session, request.handle)
+                watch(spawn(self._load(cache, request)), [cache], writes=True)
             case m.Lookup():
                 spec = self._caches[request.handle].spec.stored
                 self._store.lookup(spec, request.keys, partial(answer, last=True))
@@ -103,7 +116,7 @@ class Requests:
             case m.Reset():
                 spawn(self._reset(request))
             case m.Free():
-                self._own(session, request.handle)
+                _require_own(session, request.handle)
                 session.handles.remove(request.handle)
                 # After the requests before it have started, and pinned the cache.
                 asyncio.get_running_loop().call_soon(self._free, session, request)
@@ -115,6 +128,8 @@ class Requests:
                 self._sender.withdraw(stake.secret)
             elif task := session.tasks.get(amendment.id):
                 task.cancel()
+        elif early := session.early.get(amendment.id):
+            early.set()
         elif stake:
             try:
                 self._sender.advance(stake, unpack_blocks(amendment.blocks), amendment.layers)
@@ -123,8 +138,7 @@ class Requests:
 
     def _own(self, session: Session, handle: str) -> ServedCache:
         # Only the owner learns when the writing has stopped, so only it may ask for any.
-        if handle not in session.handles:
-            raise InvalidRequestError("the cache is closed, or is not this client's")
+        _require_own(session, handle)
         return self._caches[handle]
 
     async def _receive(self, session: Session, cache: ServedCache, request: m.Pull | m.Expect) -> _Done:
@@ -133,7 +147,7 @@ class Requests:
         if isinstance(request, m.Pull):
             await self._receiver.pull(order(self._lease), request.ticket)
         else:
-            accepted = partial(_answer, session, request.id, None)
+            accepted = partial(_accept, session, request.id)
             await self._receiver.expect(order(request.timeout or self._lease), request.ticket, accepted)
         return _Done(nbytes=len(blocks) * cache.spec.layout.block_bytes)
 
@@ -147,7 +161,7 @@ class Requests:
         return _Done(nbytes=len(blocks) * cache.spec.layout.block_bytes)
 
     def _free(self, session: Session, request: m.Free) -> None:
-        self._sender.orphaned(self._caches.detach(request.handle))
+        self._departures.close(request.handle)
         self._end(session, request, None)
 
     async def _reset(self, request: m.Reset) -> _Done:
@@ -166,7 +180,7 @@ class Requests:
         if isinstance(request, m.Push):
             total, layers, transfer_id = request.total, request.layers, request.ticket.transfer_id
         else:
-            total, layers, transfer_id = len(blocks), None, None
+            total, layers, transfer_id = len(blocks), 0 if request.early else None, None
 
         def parked() -> None:
             if request.tell_parked:
@@ -187,13 +201,18 @@ class Requests:
         session.offers[request.id] = stake
         return ticket
 
-    def _spawn(self, session: Session, request: Request, work: Coroutine[Any, Any, _Done | None]) -> None:
+    def _spawn(
+        self, session: Session, request: Request, work: Coroutine[Any, Any, _Done | None]
+    ) -> asyncio.Task[_Done | None]:
         task = session.tasks[request.id] = asyncio.create_task(work)
         task.add_done_callback(partial(self._task_ended, session, request))
+        return task
 
     def _task_ended(self, session: Session, request: Request, task: asyncio.Task[_Done | None]) -> None:
         del session.tasks[request.id]
         session.saves.discard(request.id)
+        session.early.pop(request.id, None)
+        cause = self._departures.unwatch(task)
         if not task.cancelled():
             error = task.exception()
             self._end(session, request, error, _NOTHING if error else task.result() or _NOTHING)
@@ -201,13 +220,24 @@ class Requests:
         # It may have been aborted before it had a claim to end.
         if isinstance(request, m.Expect) or (isinstance(request, m.Pull) and session.listening):
             self._tickets.release_soon(request.ticket)
-        self._end(session, request, AbortedError("the request was aborted"))
+        self._end(session, request, AbortedError(cause or "the request was aborted"))
 
     def _end(
         self, session: Session, request: Request, error: BaseException | None, done: _Done = _NOTHING
     ) -> None:
         session.report(Result(request.id, Failure.of(error) if error else None, done.value))
         self._journal.ended(request, error, done.nbytes)
+
+
+def _require_own(session: Session, handle: str) -> None:
+    if handle not in session.handles:
+        raise InvalidRequestError("the cache is closed, or is not this client's")
+
+
+async def _accept(session: Session, id: int) -> None:
+    _answer(session, id, None)
+    if early := session.early.get(id):
+        await early.wait()
 
 
 def _answer(session: Session, id: int, value: int | bytes | None, *, last: bool = False) -> None:

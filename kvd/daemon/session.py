@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import socket
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import zmq
@@ -20,10 +21,12 @@ class Session:
     ) -> None:
         self.token = secrets.token_hex(16).encode()
         self.connection = connection
-        self.handles: set[str] = set()
+        self.handles: set[str] = set()  # of its caches, awake or asleep
+        self.gpu_context = ExitStack()  # held from a Create to its Adopt, and touched only by the mapper
         self.offers: dict[int, Stake] = {}  # by request id, pushes too
         self.tasks: dict[int, asyncio.Task[Any]] = {}
         self.saves: set[int] = set()  # the ids of those tasks that only read
+        self.early: dict[int, asyncio.Event] = {}  # for those tasks that wait for an Advance
         self.listening = True
         self._dismiss = dismiss
         self._output = output

@@ -14,13 +14,14 @@ import structlog
 
 from kvd.daemon.requests import Requests
 from kvd.daemon.session import Session
+from kvd.memory.arena import Arena
 from kvd.memory.caches import Caches
-from kvd.memory.devices import arena_type
+from kvd.memory.devices import arena_type, context_on
 from kvd.protocol import limits
 from kvd.protocol.codec import Decoder, encode, id_of
 from kvd.protocol.errors import CapacityError, DaemonDeadError, Failure, InvalidRequestError, KvdError
 from kvd.protocol.mailbox import Mailbox
-from kvd.protocol.messages import Adopt, Create, Goodbye, MemoryRequest, Result, Welcome
+from kvd.protocol.messages import Adopt, Create, Goodbye, MemoryRequest, Result, Sleep, Welcome
 
 log = structlog.get_logger()
 _decode_request = Decoder[MemoryRequest](MemoryRequest)
@@ -87,6 +88,7 @@ class Sessions:
             goodbye = DaemonDeadError(f"kvd ended this client's session: {error}")
         del self.by_token[session.token]
         session.listening = False
+        self._mapper.submit(session.gpu_context.close)
         # The offers of a client that left stand. One that is sent away lives on, and will reuse its blocks.
         await self._requests.forget(session, keep_offers=goodbye is None)
         _part(session.connection, goodbye)
@@ -97,6 +99,8 @@ class Sessions:
             request = _decode_request(data)
             if isinstance(request, Create):
                 await self._create(session, request)
+            elif isinstance(request, Sleep):
+                await self._sleep(session, request)
             else:
                 await self._adopt(session, request, fds)
         except KvdError as error:
@@ -110,27 +114,64 @@ class Sessions:
     async def _create(self, session: Session, request: Create) -> None:
         """The client has it adopted once it knows the layout, just as after a restart."""
         loop = asyncio.get_running_loop()
-        arena = await loop.run_in_executor(self._mapper, arena_type(request.device).create, request.nbytes)
+        arena = await loop.run_in_executor(self._mapper, _make_arena, session, request)
         try:
             socket.send_fds(session.connection, [encode(Result(request.id))], [arena.fd])
         finally:
             self._mapper.submit(arena.close)
 
     async def _adopt(self, session: Session, request: Adopt, fds: list[int]) -> None:
-        if len(session.handles) >= limits.CACHES_PER_CLIENT:
-            raise CapacityError(f"this client has {limits.CACHES_PER_CLIENT} caches already")
+        _require_room(session, [request.handle])
         if len(fds) != 1:
             raise InvalidRequestError("an arena comes with exactly one descriptor")
-        kind = arena_type(request.device)
-        arena = await asyncio.get_running_loop().run_in_executor(self._mapper, kind, fds.pop())
+        if request.sibling in session.handles and request.sibling in self._caches:
+            arena = self._caches[request.sibling].arena
+        else:
+            loop = asyncio.get_running_loop()
+            arena = await loop.run_in_executor(self._mapper, _map_arena, session, request, fds.pop())
         try:
             self._caches.adopt(request.handle, request.spec, arena)
         except KvdError:
-            self._mapper.submit(arena.close)
+            if not self._caches.serves(arena):
+                self._mapper.submit(arena.close)
             raise
         session.handles.add(request.handle)
         log.info("cache attached", model=request.spec.model, rank=request.spec.rank, bytes=arena.nbytes)
         session.connection.send(encode(Result(request.id)))
+
+    async def _sleep(self, session: Session, request: Sleep) -> None:
+        """A new daemon hears of sleeping caches this way too, so that it can say why it refuses them."""
+        _require_room(session, request.handles)
+        if any(handle in self._caches for handle in set(request.handles) - session.handles):
+            raise InvalidRequestError("the cache is not this client's")
+        session.handles.update(request.handles)
+        self._mapper.submit(session.gpu_context.close)
+        await self._requests.sleep(session, request.handles)
+        log.info("caches asleep", caches=len(request.handles))
+        session.connection.send(encode(Result(request.id)))
+
+
+def _require_room(session: Session, handles: list[str]) -> None:
+    if len(session.handles.union(handles)) > limits.CACHES_PER_CLIENT:
+        raise CapacityError(f"this client has {limits.CACHES_PER_CLIENT} caches already")
+
+
+def _make_arena(session: Session, request: Create) -> Arena:
+    """Only the GPU's context waits for the Adopt, so an arena that the client drops is free at once."""
+    with session.gpu_context.pop_all():
+        arena = arena_type(request.device).create(request.nbytes, request.device)
+        session.gpu_context.enter_context(context_on(request.device))
+        return arena
+
+
+def _map_arena(session: Session, request: Adopt, fd: int) -> Arena:
+    with session.gpu_context:
+        try:
+            kind = arena_type(request.device)
+        except KvdError:
+            os.close(fd)
+            raise
+        return kind(fd, request.nbytes, request.device)
 
 
 async def _receive(connection: socket.socket) -> tuple[bytes, list[int]] | None:

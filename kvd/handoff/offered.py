@@ -35,6 +35,7 @@ class Offered:
         self.changed = asyncio.Event()
         self.timer: asyncio.TimerHandle | None = None  # until it is parked
         self.parking: asyncio.Task[Copies] | None = None
+        self.if_no_room: KvdError | None = None  # how it fails, if it may not stay where it is
         self._copies = ExitStack()
         self._stakes: list[Stake] = []
 

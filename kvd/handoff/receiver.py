@@ -4,7 +4,7 @@ import asyncio
 import math
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -52,7 +52,9 @@ class Receiver:
         with order.cache.writing(order.blocks):
             await self._receive(order, ticket)
 
-    async def expect(self, order: Order, meeting: Meeting, on_accepted: Callable[[], None]) -> None:
+    async def expect(
+        self, order: Order, meeting: Meeting, on_accepted: Callable[[], Awaitable[None]]
+    ) -> None:
         """Pull what a sender pushes, as it comes. If that fails, the sender is told why."""
         key = meeting.transfer_id, order.cache.spec.seat
         if key in self._expected:
@@ -60,7 +62,7 @@ class Receiver:
         with order.cache.writing(order.blocks):
             self._expected.add(key)
             try:
-                on_accepted()
+                await on_accepted()
                 await self._receive(order, await self.tickets.collect(meeting, order.timeout))
             except KvdError as error:
                 self.tickets.release_soon(meeting, error)

@@ -82,14 +82,24 @@ class Sender:
             offered.stop_parking()
             self._follow(self._offers.withdrawn(secret, reason))
 
-    def orphaned(self, cache: ServedCache) -> None:
-        """The cache's worker has gone: what it had not finished never will be, and the rest moves out."""
+    def orphaned(self, cache: ServedCache, if_no_room: KvdError | None = None) -> None:
+        """The cache's worker has gone: what it had not finished never will be, and the rest moves out.
+
+        An offer for which RAM has no room stays where it is, or fails with `if_no_room`.
+        """
         for offered in list(self.offered.values()):
             own = [stock for stock in offered.stocks if stock.cache is cache]
             if not all(stock.complete for stock in own):
                 self.withdraw(offered.secret, AbortedError("the sender went away during its push"))
             elif own:
+                offered.if_no_room = offered.if_no_room or if_no_room
                 self._park(offered)
+
+    def withdraw_all(self, cache: ServedCache, reason: KvdError) -> None:
+        """The offers that are still in this cache."""
+        for offered in list(self.offered.values()):
+            if any(stock.cache is cache for stock in offered.stocks):
+                self.withdraw(offered.secret, reason)
 
     async def end_leases(self) -> None:
         """The actor that lets time pass. An offer made while it sleeps ends no sooner than it wakes."""
@@ -148,7 +158,11 @@ class Sender:
         return seen
 
     async def fetch(self, parts: list[Part], priority: int) -> None:
-        slice_bytes = self._movers.slice_bytes(sum(part.target.nbytes for part in parts))
+        on_host = all(
+            part.target.arena.on_host and self._claimed(part.token).stocks[part.shard].cache.arena.on_host
+            for part in parts
+        )
+        slice_bytes = self._movers.slice_bytes(sum(part.target.nbytes for part in parts), on_host=on_host)
         moves = (partial(self._copy, read, target) for read, target in reads(parts, slice_bytes))
         await self._movers.run(moves, priority)
 
@@ -201,8 +215,11 @@ class Sender:
         def ended(task: asyncio.Task[Copies]) -> None:
             offered.parking = None
             with memory:
-                if task.cancelled() or isinstance(task.exception(), KvdError):
-                    pass  # a receiver has come, or there is no room
+                if task.cancelled():
+                    pass  # a receiver has come
+                elif isinstance(task.exception(), KvdError):
+                    if offered.if_no_room and self._offers.is_waiting(secret):
+                        self.withdraw(secret, offered.if_no_room)
                 elif task.exception():
                     log.error("an offer could not be moved to RAM", exc_info=task.exception())
                 elif self._offers.is_waiting(secret):

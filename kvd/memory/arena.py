@@ -60,5 +60,12 @@ class Arena(ABC):
         """
 
     @abstractmethod
+    def revoke(self) -> None:
+        """Let a GPU's memory go although transfers still hold the arena: their next copy fails.
+
+        On the host it does nothing, since a socket reads and writes the memory itself.
+        """
+
+    @abstractmethod
     def close(self) -> None:
         """Let the memory go. Nothing may touch it afterwards. Slow for large arenas."""

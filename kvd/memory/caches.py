@@ -9,7 +9,7 @@ import numpy as np
 
 from kvd.memory.arena import Arena
 from kvd.memory.plan import Blocks, End
-from kvd.protocol.errors import InvalidRequestError
+from kvd.protocol.errors import AsleepError, InvalidRequestError
 from kvd.protocol.spec import CacheSpec, Region
 from kvd.protocol.status import CacheStatus
 
@@ -21,11 +21,16 @@ class ServedCache:
         self.generation = generation
         self.spec = spec
         self.arena = arena
+        self.released = asyncio.Event()  # the daemon has closed its arena
         self._on_unused = on_unused
         self._readers = np.zeros(spec.layout.blocks, np.int32)
         self._written = np.zeros(spec.layout.blocks, np.bool_)
         self._pins = 0
         self._attached = True
+
+    @property
+    def in_use(self) -> bool:
+        return self._pins > 0
 
     def end(self, blocks: Blocks, region: Region) -> End:
         spans = []
@@ -58,6 +63,15 @@ class ServedCache:
             yield
         finally:
             self._written[blocks] = False
+            self._unpin()
+
+    @contextmanager
+    def pinned(self) -> Iterator[None]:
+        """Keeps the arena open for longer. Only for a cache that is in use."""
+        self._pins += 1
+        try:
+            yield
+        finally:
             self._unpin()
 
     def detach(self) -> None:
@@ -103,6 +117,7 @@ class Caches:
         self._generations = itertools.count(1)
         self._by_handle: dict[str, ServedCache] = {}
         self._by_generation: dict[int, ServedCache] = {}
+        self._asleep: set[str] = set()  # handles
 
     def adopt(self, handle: str, spec: CacheSpec, arena: Arena) -> None:
         if handle in self._by_handle:
@@ -110,20 +125,45 @@ class Caches:
         spec.layout.require_room(arena.nbytes)
         generation = next(self._generations)
         cache = ServedCache(generation, spec, arena, on_unused=lambda: self._drop(generation))
+        if sibling := self._any_in(arena):
+            cache.released = sibling.released
         self._by_handle[handle] = self._by_generation[generation] = cache
+        self._asleep.discard(handle)
+
+    def __contains__(self, handle: str) -> bool:
+        """Whether it is attached and awake."""
+        return handle in self._by_handle
 
     def __getitem__(self, handle: str) -> ServedCache:
+        if handle in self._asleep:
+            raise AsleepError.of_cache()
         if handle not in self._by_handle:
             raise InvalidRequestError("the cache is closed, or its worker is not attached to this daemon")
         return self._by_handle[handle]
 
-    def detach(self, handle: str) -> ServedCache:
-        (cache := self._by_handle.pop(handle)).detach()
+    def detach(self, handle: str) -> ServedCache | None:
+        """None if it was asleep."""
+        self._asleep.discard(handle)
+        if cache := self._by_handle.pop(handle, None):
+            cache.detach()
         return cache
+
+    def put_to_sleep(self, handle: str) -> ServedCache | None:
+        cache = self.detach(handle)
+        self._asleep.add(handle)
+        return cache
+
+    def serves(self, arena: Arena) -> bool:
+        return any(cache.arena is arena for cache in self._by_handle.values())
 
     def status(self) -> list[CacheStatus]:
         return [cache.status() for cache in self._by_generation.values()]
 
     def _drop(self, generation: int) -> None:
-        arena = self._by_generation.pop(generation).arena
-        asyncio.get_running_loop().run_in_executor(None, arena.close)
+        cache = self._by_generation.pop(generation)
+        if not self._any_in(cache.arena):
+            closing = asyncio.get_running_loop().run_in_executor(None, cache.arena.close)
+            closing.add_done_callback(lambda _: cache.released.set())
+
+    def _any_in(self, arena: Arena) -> ServedCache | None:
+        return next((cache for cache in self._by_generation.values() if cache.arena is arena), None)

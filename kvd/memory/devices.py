@@ -5,6 +5,7 @@ Nothing of CUDA is imported until a GPU is named.
 """
 
 import re
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -42,6 +43,11 @@ def arena_type(device: str) -> type[Arena]:
 def context_bytes(device: str) -> int:
     """The memory that the daemon takes on a device, beyond arenas. On a GPU it is measured, slowly."""
     return 0 if device == HostArena.device else _gpus().context_bytes(shared_name(device))
+
+
+def context_on(device: str) -> AbstractContextManager[object]:
+    """Keeps a GPU's context, which is slow to make, while it has no arena. For a name from `shared_name`."""
+    return nullcontext() if arena_type(device).on_host else _gpus().using(device)
 
 
 def check_devices() -> None:

@@ -133,11 +133,16 @@ class HostArena(Arena):
         if self._close_fd.alive:
             self._remap(_READ_WRITE, mmap.MAP_PRIVATE | libc.MAP_NORESERVE, self.fd)
             self._close_fd()
+        self.asleep, self.fd = False, -1
+
+    def revoke(self) -> None:
+        return None
 
     def close(self) -> None:
         # The addresses stay reserved while this object lives, so a stray access cannot hit another arena.
         self._remap(libc.PROT_NONE, _NOTHING, -1)
         self._close_fd()
+        self.asleep, self.fd = False, -1
 
 
 class SparseArena(HostArena):

@@ -35,6 +35,14 @@ class AbortedError(TransferError):
     """One of the two sides gave the transfer up."""
 
 
+class AsleepError(KvdError):
+    """The cache is asleep. Nothing was done."""
+
+    @classmethod
+    def of_cache(cls) -> "AsleepError":
+        return cls("the cache is asleep, and takes no requests until its worker wakes it")
+
+
 class DaemonDeadError(KvdError):
     """The daemon is absent, has stopped, or does not answer."""
 

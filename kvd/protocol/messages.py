@@ -94,9 +94,17 @@ class Adopt(Numbered, frozen=True):
     handle: str  # unguessable: whoever knows it may offer the cache's blocks
     device: str
     spec: CacheSpec
+    nbytes: Annotated[int, msgspec.Meta(ge=0)] = 0  # of the arena: a GPU's descriptor does not tell
+    sibling: str | None = None  # another cache of this client in the same arena, whose mapping will do
 
 
-MemoryRequest = Create | Adopt
+class Sleep(Numbered, frozen=True):
+    """Answered once the daemon has let go of these caches' memory. An Adopt wakes one."""
+
+    handles: Handles
+
+
+MemoryRequest = Create | Adopt | Sleep
 
 
 # The input socket
@@ -118,6 +126,7 @@ class Offer(Transfer, frozen=True):
     blocks: BlockIds
     prompt: PromptDigest
     tell_parked: bool = False
+    early: bool = False  # kernels may still write the blocks: read nothing before an Advance
 
 
 class Pull(Transfer, frozen=True):
@@ -142,7 +151,10 @@ class Push(Transfer, frozen=True):
 
 
 class Advance(Numbered, frozen=True):
-    """More of the push with this id is computed: the first `layers` (None: all) of its last chunk."""
+    """More of the push with this id is computed: the first `layers` (None: all) of its last chunk.
+
+    For an early offer or expectation: the kernels before it have run.
+    """
 
     blocks: BlockIds  # if any, they are the next chunk
     layers: Count | None
@@ -158,6 +170,7 @@ class Expect(Transfer, frozen=True):
     prompt: PromptDigest
     priority: int
     timeout: Annotated[float, msgspec.Meta(gt=0)] | None  # None: a lease
+    early: bool = False  # kernels may still use the blocks: write nothing before an Advance
 
 
 class Hold(Numbered, frozen=True):

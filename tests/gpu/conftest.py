@@ -1,16 +1,13 @@
-import os
-
 import pytest
-import torch
 
 from kvd.memory.devices import arena_type, shared_name
+from tests.support import require_gpu
 
 
 @pytest.fixture(scope="session", autouse=True)
 def gpu():
     """The name of cuda:0."""
-    if not torch.cuda.is_available():
-        (pytest.fail if os.environ.get("KVD_REQUIRE_GPU") else pytest.skip)("torch sees no GPU")
+    require_gpu()
     return shared_name("cuda:0")
 
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 _EVENT_FLAGS = int(cuda.CUevent_flags.CU_EVENT_BLOCKING_SYNC) | int(
     cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING
 )
+_NOT_CAPTURING = cuda.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
 
 
 class CudaArena(Arena):
@@ -86,6 +87,9 @@ class CudaArena(Arena):
         gpu = self._mapping.gpu
         stream = cuda.CUstream(torch.cuda.current_stream(gpu.ordinal).cuda_stream)
         with gpu:
+            # Asking a capturing stream whether it is idle would spoil the caller's graph.
+            if call(cuda.cuStreamIsCapturing, stream) != _NOT_CAPTURING:
+                raise InvalidRequestError("a transfer cannot follow kernels that a CUDA graph is capturing")
             if is_idle(stream):
                 return None
             event = call(cuda.cuEventCreate, _EVENT_FLAGS)
@@ -120,6 +124,10 @@ class CudaArena(Arena):
             self.asleep, self.fd, self._kept = False, -1, None
             self._mapping.unmap()
             self._mapping.map_scrap()
+
+    def revoke(self) -> None:
+        self.fd = -1
+        self._mapping.revoke()
 
     def close(self) -> None:
         self.asleep, self.fd, self._kept = False, -1, None

@@ -4,6 +4,7 @@ An allocation lives while any process has it mapped, or holds a handle or descri
 """
 
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -11,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 from kvd.memory.cuda.driver import call, cuda
 from kvd.memory.cuda.gpu import Gpu, gpus
-from kvd.protocol.errors import CapacityError, KvdError
+from kvd.protocol.errors import CapacityError, KvdError, TransferError
 
 _DESCRIPTOR = cuda.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 _ON_DEVICE = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
@@ -42,6 +43,9 @@ class Mapping:
         self.used_by_kernels = False
         self._mapped: list[tuple[int, int]] = []  # addresses and sizes
         self._peers: WeakKeyDictionary[Gpu, bool] = WeakKeyDictionary()
+        self._holders = 0
+        self._revoked = False
+        self._let_go = threading.Condition()
         with ExitStack() as opened:
             self.gpu = gpu = opened.enter_context(gpus.using(device))
             rdma = bool(gpu.attribute("GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED"))
@@ -83,6 +87,28 @@ class Mapping:
                     call(cuda.cuMemSetAccess, self.address, self.nbytes, [read_write(peer.ordinal)], 1)
             self._peers[peer] = able
         return self._peers[peer]
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """`revoke` waits for this to end, and then for the copies that were queued in this GPU's context."""
+        with self._let_go:
+            if self._revoked:
+                raise TransferError(f"the cache on {self.gpu.name} has been given up")
+            self._holders += 1
+        try:
+            yield
+        finally:
+            with self._let_go:
+                self._holders -= 1
+                self._let_go.notify_all()
+
+    def revoke(self) -> None:
+        with self._let_go:
+            self._revoked = True
+            self._let_go.wait_for(lambda: not self._holders)
+            with suppress(KvdError), self.gpu:  # as in `close`
+                call(cuda.cuCtxSynchronize)
+                self.unmap()
 
     def settle(self) -> None:
         """Wait for the worker's kernels, on whichever streams. The daemon has none, and so never waits."""

@@ -41,10 +41,11 @@ def start(source: End, target: End) -> Wait | None:
         return lambda: None
     near, far = (source.arena, target.arena) if target.arena.on_host else (target.arena, source.arena)
     assert isinstance(near, CudaArena)
-    with _as_transfer_errors(), ExitStack() as under_way:
+    with _as_transfer_errors(), near.mapping.held(), ExitStack() as under_way:
         gpu = near.mapping.gpu
         plan = boxes(source, target, gpu.most_pitch)
         if isinstance(far, CudaArena):
+            under_way.enter_context(far.mapping.held())  # to the end: the copy may be in another context
             if far.mapping.gpu is not gpu and not far.mapping.is_shared_with(gpu):
                 return None
         elif isinstance(far, PinnableArena) and (
