@@ -1,6 +1,7 @@
 """Making and sharing arenas."""
 
 import pytest
+import torch
 
 from kvd import CapacityError, InvalidRequestError, Layout
 from tests.support import ALL, LAYOUT, arena_files, eventually, holds, host_only, offered, untouched

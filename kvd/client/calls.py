@@ -8,6 +8,9 @@ from kvd.protocol import messages as m
 from kvd.protocol.codec import encode
 from kvd.protocol.errors import CapacityError, InvalidRequestError, KvdError
 
+_READERS = m.Offer | m.Push | m.Save  # of a cache's blocks
+_WRITERS = m.Pull | m.Expect | m.Load
+
 
 def new_future() -> Future[Any]:
     """A future that cannot be cancelled: it would then be done while its blocks are still in use."""
@@ -43,23 +46,12 @@ class Call:
         self.advances: list[m.Advance] = []  # that came while it waited for a daemon
         self.deadline: float | None = None  # while it waits for a daemon
         self.aborted = False
+        self.handles = _handles(request)
+        self.reads = isinstance(request, _READERS)
+        self.writes = isinstance(request, _WRITERS)
         self.borrows = False  # it reads the blocks of another client's cache
         self.fills_gpu = False
         self.cause: KvdError | None = None  # why the client itself aborted it
-
-    @property
-    def handles(self) -> tuple[str, ...]:
-        if isinstance(self.request, m.Offer | m.Save):
-            return tuple(self.request.handles)
-        return (handle,) if (handle := getattr(self.request, "handle", None)) else ()
-
-    @property
-    def reads(self) -> bool:
-        return isinstance(self.request, m.Offer | m.Push | m.Save)
-
-    @property
-    def writes(self) -> bool:
-        return isinstance(self.request, m.Pull | m.Expect | m.Load)
 
     @property
     def harmless_to_drop(self) -> bool:
@@ -80,3 +72,9 @@ class Call:
     def free(self) -> None:
         if not self.freed.done():
             self.freed.set_result(None)
+
+
+def _handles(request: m.Request | m.MemoryRequest) -> tuple[str, ...]:
+    if handle := getattr(request, "handle", None):
+        return (handle,)
+    return tuple(getattr(request, "handles", ()))

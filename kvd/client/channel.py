@@ -65,10 +65,10 @@ class Channel:
     def is_this_thread(self) -> bool:
         return threading.current_thread() is self._thread
 
-    def submit(self, call: Call) -> Call:
-        """`call` may have failed already when this returns."""
+    def submit(self, call: Call, objection: Callable[[], KvdError | None] = lambda: None) -> Call:
+        """`call` may have failed already when this returns. `objection` is asked under the lock."""
         with self.lock:
-            refusal = self._admit(call)
+            refusal = objection() or self._admit(call)
         if refusal:
             call.finish(refusal)
         return call

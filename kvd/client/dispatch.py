@@ -25,14 +25,12 @@ class Dispatch:
 
     def now(self, call: Call) -> Call:
         """For a call that touches no block, or none before its `advance`."""
-        with self._channel.lock:
-            own = [self._by_handle[handle] for handle in call.handles if handle in self._by_handle]
-            call.borrows = len(own) < len(call.handles) and call.reads
-            call.fills_gpu = call.writes and not all(memory.arena.on_host for memory in own)
-            if not any(memory.asleep for memory in own):
-                return self._channel.submit(call)
-        call.finish(AsleepError.of_cache())
-        return call
+        own = [memory for handle in call.handles if (memory := self._by_handle.get(handle))]
+        call.borrows = call.reads and len(own) < len(call.handles)
+        call.fills_gpu = call.writes and not all(memory.arena.on_host for memory in own)
+        return self._channel.submit(
+            call, lambda: AsleepError.of_cache() if any(memory.asleep for memory in own) else None
+        )
 
     def after_kernels(self, call: Call) -> Call:
         if not (fences := self._fences(call.handles)):
