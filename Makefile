@@ -4,7 +4,7 @@ PYTHON ?= python3
 TORCH := torch==2.13.0
 PYTEST_VLLM := .venv-vllm/bin/pytest -q --disable-warnings
 
-.PHONY: demo lint test test-systemd test-vllm test-vllm-all bench bench-store clean
+.PHONY: demo lint test test-gpu test-systemd test-vllm test-vllm-all bench bench-store clean
 
 demo: .venv/ready
 	.venv/bin/kvd demo
@@ -27,9 +27,17 @@ test-vllm test-vllm-all: .venv-vllm/ready .tools/ready
 	EXPECTED_VLLM=0.36 PYTHONPATH=.venv-vllm/vllm-0.36 $(PYTEST_VLLM) \
 		tests/with_vllm/test_*lifecycle.py
 
+# Needs a GPU that nothing else uses. From PyPI, torch is a CUDA build.
+test-gpu: export KVD_REQUIRE_GPU := 1
+test-gpu: .venv/ready
+	.venv/bin/pytest -q --timeout 600 tests/gpu/test_daemon.py tests/gpu/test_arenas.py tests/gpu/test_copies.py
+	.venv/bin/pytest -q --timeout 600 --ignore tests/gpu -k gpu
+	.venv/bin/python -m tests.benchmarks.gpu
+
 # Mooncake needs the system's libibverbs, librdmacm and libnuma.
 bench: .venv-peers/ready
 	.venv-peers/bin/python -m tests.benchmarks.handoff
+	.venv-peers/bin/python -m tests.benchmarks.push
 
 bench-store: .venv-peers/ready .venv-vllm/ready
 	.venv-peers/bin/python -m tests.benchmarks.store

@@ -53,6 +53,13 @@ class KvdConnector(KVConnectorBase_V1, SupportsHMA):
             self._worker = WorkerSide(vllm_config, kv_cache_config, options, client)
 
     @classmethod
+    def kv_cache_access(cls, kv_transfer_config: object) -> object:
+        """Only vLLM 0.36 asks. This answer turns off its extensible cache, which cannot live in an arena."""
+        from vllm.config.kv_transfer import KVCacheAccess
+
+        return KVCacheAccess.LEGACY_IPC
+
+    @classmethod
     def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
         """Only a wish. With heads outermost, resharding and the store copy long runs."""
         return None if vllm_config.model_config is None or vllm_config.model_config.use_mla else "LBHNC"
@@ -148,6 +155,13 @@ class KvdConnector(KVConnectorBase_V1, SupportsHMA):
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         self._worker.register(kv_caches)
+
+    def unregister_kv_caches(self) -> None:
+        """vLLM is going to sleep, and at either of its levels discards the KV."""
+        self._client.sleep(level=2)
+
+    def restore_kv_caches(self) -> None:
+        self._client.wake()
 
     def get_handshake_metadata(self) -> RankHandle:
         return self._worker.handle

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import msgspec
 from vllm.config import KVTransferConfig, VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.utils.network_utils import get_ip
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
@@ -80,7 +81,8 @@ def require_supported(config: VllmConfig) -> None:
     unsupported = {
         "context parallelism": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
         > 1,
-        "sleep mode": config.model_config.enable_sleep_mode,
+        "sleep mode before vLLM 0.36": config.model_config.enable_sleep_mode
+        and not hasattr(KVConnectorBase_V1, "restore_kv_caches"),
         # It takes a block with as many references as there are requests to be shared by them all.
         "cascade attention, which its pins on blocks would mislead": device != "cpu"
         and not config.model_config.disable_cascade_attn,

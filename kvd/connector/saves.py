@@ -11,7 +11,7 @@ from kvd.client.sync import Client
 from kvd.connector.batch import labels_of
 from kvd.connector.cache import EngineCache, Tables
 from kvd.connector.keys import Keys
-from kvd.protocol.errors import DaemonDeadError
+from kvd.protocol.errors import AsleepError, DaemonDeadError
 
 log = init_logger("vllm.kvd")
 
@@ -104,7 +104,7 @@ class Saves:
     def _collect(self) -> None:
         for sent in [sent for sent in self._sent if sent.done()]:
             self._end(self._sent.pop(sent))
-            if (error := sent.exception()) and not isinstance(error, DaemonDeadError):
+            if (error := sent.exception()) and not isinstance(error, DaemonDeadError | AsleepError):
                 log.warning("kvd could not save a prefix: %r", error)
 
     def _end(self, save: _Save) -> None:

@@ -35,7 +35,7 @@ class WorkerSide:
         self._weights = options.weights_id or weights_identity(config.model_config)
         self._caches: dict[int, Cache] = {}  # by section
         self._loads: dict[str, list[Future[None]]] = {}
-        self.allocator = ArenaAllocator(client, cache_config.kv_cache_tensors[0].size)
+        self.allocator = ArenaAllocator(client, cache_config.kv_cache_tensors[0].size, config.cache_config)
 
     def register(self, tensors: dict[str, torch.Tensor]) -> None:
         if not (arena := self.allocator.arena):

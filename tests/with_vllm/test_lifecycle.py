@@ -7,11 +7,14 @@ import time
 
 import pytest
 import vllm
+from vllm.config import CacheConfig
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.lora.request import LoRARequest
 
 from kvd.cli.scratch import ScratchDaemon
 from kvd.connector import KvdConnector
+from kvd.connector.allocation import require_room_for_daemon
+from kvd.connector.options import require_supported
 from kvd.protocol.errors import ConfigError
 from tests.support import eventually
 from tests.with_vllm.simulated import (
@@ -21,7 +24,7 @@ from tests.with_vllm.simulated import (
     vllm_config,
     write_model,
 )
-from tests.with_vllm.stand_in import BLOCK, Shape
+from tests.with_vllm.stand_in import BLOCK, VLLM_0_32, Shape
 
 
 def test_the_version_is_the_one_that_was_asked_for():
@@ -255,3 +258,32 @@ def test_an_unknown_kind_of_cache_is_refused_at_start(model, daemon):
             KVConnectorRole.WORKER,
             Shape(kinds=("cross",) * 3).cache_config(0),
         )
+
+
+def test_sleep_is_followed_on_0_36_and_refused_before(engine, model, daemon):
+    config = vllm_config(model, daemon.runtime_dir)
+    config.model_config.enable_sleep_mode = True
+    if VLLM_0_32:
+        with pytest.raises(ConfigError, match="sleep mode"):
+            require_supported(config)
+        return
+    require_supported(config)
+    assert config.kv_transfer_config.kv_cache_access().name == "LEGACY_IPC"
+    prefill, decode, prompt = engine(store=True), engine(policy="fail"), prompt_of(40)
+    params, (rank,) = prefill.prefill(prompt), prefill.ranks
+    for _ in range(2):  # vLLM may say it twice
+        rank.connector.unregister_kv_caches()
+    assert decode.outcome(decode.add(prompt, params, max_tokens=1)) == (ANSWERED, 1)  # from RAM
+    prefill.settle()
+    assert prefill.scheduler.reset_prefix_cache()
+    for _ in range(2):
+        rank.connector.restore_kv_caches()
+    assert not any(tensor.any() for tensor in rank.tensors.values())
+    prompt = prompt_of(40)
+    assert decode.outcome(decode.add(prompt, prefill.prefill(prompt), max_tokens=1)) == (ANSWERED, 1)
+
+
+def test_an_engine_must_leave_room_for_the_daemons_context():
+    require_room_for_daemon(CacheConfig(gpu_memory_utilization=0.92), 80 << 30, 600 << 20)
+    with pytest.raises(ConfigError, match=r"600 MiB of the GPU's 24 GiB.* from 0\.99 to 0\.97"):
+        require_room_for_daemon(CacheConfig(gpu_memory_utilization=0.99), 24 << 30, 600 << 20)
