@@ -72,6 +72,13 @@ groups:
           summary: "The {{ $labels.tier }} tier on {{ $labels.instance }} keeps dropping saves"
           description: "The tier is too small or too slow, or the machine is out of memory or disk."
 
+      - alert: KvdDirectoryDown
+        expr: kvd_directory_down == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot use the cluster's directory"
+          description: "The node serves only what it holds itself. `kvd status` names the cause."
       - alert: KvdStoreDamaged
         expr: increase(kvd_store_damaged_blocks_total[30m]) > 0
         labels: {severity: warning}

@@ -251,9 +251,9 @@ def test_a_directory_in_use_or_of_a_later_format_is_refused_and_left_alone(alloc
         start()
     daemon.stop()
     with closing(sqlite3.connect(tmp_path / "store/index.sqlite")) as index:
-        index.execute("PRAGMA user_version = 2")
+        index.execute("PRAGMA user_version = 3")
     before = blocks_file(tmp_path).read_bytes()
-    with pytest.raises(DaemonDeadError, match="has store format 2, and this kvd reads format 1"):
+    with pytest.raises(DaemonDeadError, match="has store format 3, and this kvd reads format 2"):
         start()
     assert blocks_file(tmp_path).read_bytes() == before
 

@@ -58,6 +58,9 @@ def summary(status: Status, loop_lag: Histogram) -> Iterator[str]:
     )
     if peer := status.peer:
         yield f"peer address: {peer.address}   linked to: {', '.join(peer.links) or 'none'}"
+    if directory := status.directory:
+        state = f"down ({printable(directory.fault)})" if directory.fault else "up"
+        yield f"directory: {directory.address}, {state}   hits: {directory.hits:,} of {directory.lookups:,}"
     if crashed := [f"{actor} ({count})" for actor, count in status.crashes.items() if count]:
         yield f"actors that crashed (see the log): {', '.join(crashed)}"
 
@@ -105,6 +108,13 @@ def store(status: Status) -> Iterator[RenderableType]:
             *(f"{count:,}" for count in (tier.evicted, tier.dropped, tier.damaged)),
         )
     yield tiers
+    quotas = table("quota of", "tier", "used", "of", "evicted")
+    for name, tier in status.store.tiers.items():
+        for quota in tier.quotas:
+            sizes = format_size(quota.bytes), format_size(quota.limit)
+            quotas.add_row(f"{quota.kind} {printable(quota.name)}", name, *sizes, f"{quota.evicted:,}")
+    if quotas.rows:
+        yield quotas
     if models := sorted({model for tier in status.store.tiers.values() for model in tier.models}):
         yield f"stored models: {', '.join(map(repr, models))}"
 

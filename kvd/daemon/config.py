@@ -46,6 +46,39 @@ class StoreConfig(Table, frozen=True):
     disk_dir: FilePath | None = None
 
 
+class Quota(Table, frozen=True):
+    memory: Size | None = None
+    disk: Size | None = None
+
+
+class TenantQuota(Quota, frozen=True, kw_only=True):
+    salt_sha256: Annotated[str, Meta(pattern=r"^[0-9a-fA-F]{64}\Z")]
+
+
+class QuotasConfig(Table, frozen=True):
+    models: Annotated[
+        dict[str, Quota], Meta(description='sizes by name, such as { llama = { memory = "4GiB" } }')
+    ] = {}
+    tenants: Annotated[
+        dict[str, TenantQuota],
+        Meta(
+            description='sizes by name, such as { acme = { salt_sha256 = "64 hex digits", disk = "9GiB" } }'
+        ),
+    ] = {}
+    each_tenant: Annotated[Quota, Meta(description='sizes, such as { memory = "1GiB", disk = "9GiB" }')] = (
+        Quota()
+    )
+
+
+class ClusterConfig(Table, frozen=True):
+    directory: Annotated[str, Meta(description='a URL, such as "valkey://10.0.0.2:6379"')]
+    password_file: FilePath | None = None
+    ca_file: FilePath | None = None
+    patience: Annotated[
+        float, Meta(ge=0.001, le=5, description="seconds, from 0.001 to 5, without quotes")
+    ] = 0.05
+
+
 class ServiceConfig(Table, frozen=True):
     drain: Annotated[float, Meta(ge=0, le=3600, description="seconds, from 0 to 3600, without quotes")] = 10
 
@@ -66,6 +99,8 @@ class Config(Table, frozen=True):
     peer: PeerConfig | None = None
     handoff: HandoffConfig = HandoffConfig()
     store: StoreConfig = StoreConfig()
+    quotas: QuotasConfig = QuotasConfig()
+    cluster: ClusterConfig | None = None
     service: ServiceConfig = ServiceConfig()
     http: HttpConfig | None = None
     tracing: TracingConfig | None = None
@@ -98,9 +133,15 @@ def load_config(path: Path) -> Config:
         except RuntimeError:
             raise ConfigError(f"{path}: the path {name!r} names no user's home") from None
 
-    replace = msgspec.structs.replace
+    replace, cluster = msgspec.structs.replace, config.cluster
     return replace(
         config,
+        cluster=cluster
+        and replace(
+            cluster,
+            password_file=cluster.password_file and beside(cluster.password_file),
+            ca_file=cluster.ca_file and beside(cluster.ca_file),
+        ),
         runtime_dir=config.runtime_dir and beside(config.runtime_dir),
         store=replace(config.store, disk_dir=config.store.disk_dir and beside(config.store.disk_dir)),
         peer=config.peer and replace(config.peer, key_file=beside(config.peer.key_file)),
@@ -126,6 +167,8 @@ def _quote_line(text: str, error: str) -> str:
     if not (place := re.search(r"at line (\d+), column (\d+)", error)):
         return ""
     line, column = text.split("\n")[int(place[1]) - 1], int(place[2])
+    if "@" in line:  # a URL with a password, maybe
+        return ""
     if (odd := line[column - 1 : column]).isascii():
         # A key file given by mistake must not be printed.
         return f": {line[:200]!a}" if re.search(r"[=:\[`]", line) else ""
@@ -137,6 +180,8 @@ def _explain(error: str) -> str:
     keys = described_keys()
     problem, _, location = error.partition(" - at `$.")
     where = re.split(r"[`\[]", location)[0]
+    if inside := next((key for key in keys if key.startswith("quotas.") and where.startswith(key)), None):
+        return f"{inside}: {problem}; write {keys[inside]}"
     if named := re.fullmatch(r"Object (contains unknown|missing required) field `(.*)`", problem, re.DOTALL):
         key = f"{where}.{named[2]}".lstrip(".")
         if named[1] == "missing required":

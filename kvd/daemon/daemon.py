@@ -17,6 +17,7 @@ import uvloop
 import zmq
 
 from kvd.daemon import doors, runtime, systemd
+from kvd.daemon.clustering import open_directory
 from kvd.daemon.config import Config
 from kvd.daemon.health import Health, watch_loop
 from kvd.daemon.journal import Journal
@@ -93,7 +94,7 @@ class Daemon:
         movers = self._movers = Movers(config.handoff.movers)
         parts.callback(movers.close)
         self._caches = Caches()
-        self._store = open_store(config.store, movers)
+        self._store = open_store(config.store, config.quotas, movers)
         parts.push_async_callback(self._store.close, _FLUSH_SECONDS)
         lease, park_after = config.handoff.lease, config.handoff.park_after
         self._sender = Sender(self._boot, self._address, lease, movers, self._store, park_after)
@@ -117,6 +118,10 @@ class Daemon:
             self._peers = listener, Dialler(context, peering)
             self._supervisor.start("peer links", listener.answer_links)
             self._supervisor.start("peer lanes", listener.accept_lanes)
+        self._directory = config.cluster and open_directory(config.cluster, self._address, self._boot)
+        if self._directory:
+            parts.push_async_callback(self._directory.close)
+            self._supervisor.start("directory", partial(self._directory.publish, self._store))
         self._open = partial(self._open_doors, context, parts)
 
     async def run(self) -> str:
@@ -266,4 +271,5 @@ class Daemon:
             crashes=self._supervisor.crashes,
             draining=self._draining is not None,
             profiling=self._profiler.running,
+            directory=self._directory.status if self._directory else None,
         )

@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from kvd.protocol.status import BOUNDS, Histogram, Status
+from kvd.protocol.status import BOUNDS, DirectoryStatus, Histogram, Status
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -26,6 +26,17 @@ _OF_TIERS = {
     "kvd_store_evicted_blocks_total": ("evicted", "Blocks that made room for others"),
     "kvd_store_dropped_blocks_total": ("dropped", "Blocks not stored, for want of room or through an error"),
     "kvd_store_damaged_blocks_total": ("damaged", "Blocks that could not be read back"),
+}
+_OF_QUOTAS = {
+    "kvd_quota_limit_bytes": ("limit", "What a model or tenant may hold"),
+    "kvd_quota_used_bytes": ("bytes", "What it holds"),
+    "kvd_quota_evicted_blocks_total": ("evicted", "Its blocks that went because it was at its quota"),
+}
+_OF_DIRECTORY = {
+    "kvd_directory_published_total": ("published", "Entries written to the directory, or withdrawn"),
+    "kvd_directory_lookups_total": ("lookups", "Questions for the directory"),
+    "kvd_directory_hits_total": ("hits", "Those that found a peer"),
+    "kvd_directory_unanswered_total": ("unanswered", "Those that it did not answer in time"),
 }
 _OF_STORE = {
     "kvd_store_lookup_tokens_total": ("looked_up_tokens", "Tokens looked up"),
@@ -66,6 +77,8 @@ class _Snapshot(Collector):
                 yield _single(name, meaning, getattr(source, field))
         yield from _histograms(status)
         yield from _caches(status)
+        yield from _quotas(status)
+        yield from _directory(status.directory)
         queues = {"requests": status.requests, "movers": status.mover_queue, "disk": status.store.unwritten}
         yield _labelled("kvd_queue_depth", "Work that is unfinished or waits", "queue", queues)
         peer = status.peer
@@ -104,6 +117,22 @@ def _caches(status: Status) -> Iterator[Metric]:
         "filling": sum(cache.filling_blocks for cache in caches),
     }
     yield _labelled("kvd_cache_busy_blocks", "Blocks that transfers hold", "state", busy)
+
+
+def _quotas(status: Status) -> Iterator[Metric]:
+    for name, (field, meaning) in _OF_QUOTAS.items():
+        family = _kind(name)(name, meaning, labels=["tier", "kind", "name"])
+        for tier, held in status.store.tiers.items():
+            for quota in held.quotas:
+                family.add_metric([tier, quota.kind, quota.name], getattr(quota, field))
+        yield family
+
+
+def _directory(directory: DirectoryStatus | None) -> Iterator[Metric]:
+    directory = directory or DirectoryStatus("", fault=None)
+    yield _single("kvd_directory_down", "1 while the directory cannot be used", directory.fault is not None)
+    for name, (field, meaning) in _OF_DIRECTORY.items():
+        yield _single(name, meaning, getattr(directory, field))
 
 
 def _kind(name: str) -> type[CounterMetricFamily | GaugeMetricFamily]:

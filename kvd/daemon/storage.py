@@ -4,26 +4,31 @@ import os
 import shutil
 from pathlib import Path
 
-from kvd.daemon.config import StoreConfig
+from kvd.daemon.config import Quota as QuotaConfig
+from kvd.daemon.config import QuotasConfig, StoreConfig
 from kvd.daemon.systemd import DescriptorStore
 from kvd.memory.capacity import available_memory, total_memory
 from kvd.memory.movers import Movers
 from kvd.protocol.errors import ConfigError, InvalidRequestError
 from kvd.protocol.sizes import format_size, parse_size
 from kvd.store.disk import DiskTier
+from kvd.store.feed import Feed
 from kvd.store.history import History
+from kvd.store.labels import short
+from kvd.store.quotas import EACH, Quota, Quotas
 from kvd.store.ram import RamTier
 from kvd.store.store import Store
 
 _LARGEST_DEFAULT = 16 << 30
 
 
-def open_store(config: StoreConfig, movers: Movers) -> Store:
-    history = History()
+def open_store(config: StoreConfig, quotas: QuotasConfig, movers: Movers) -> Store:
+    history, feed = History(), Feed()
+    in_ram, on_disk = _quotas(quotas, "memory"), _quotas(quotas, "disk")
     # The default is a share of the total, so that it is the same after a restart.
     default = min(total_memory() // 8, _LARGEST_DEFAULT)
     memory = default if config.memory is None else _size("store.memory", config.memory)
-    ram = RamTier(memory, history, DescriptorStore())
+    ram = RamTier(memory, history, feed, in_ram, DescriptorStore())
     if config.memory is not None and memory > (room := available_memory() + ram.inherited_bytes):
         raise ConfigError(
             f"store.memory is {format_size(memory)}, "
@@ -36,7 +41,26 @@ def open_store(config: StoreConfig, movers: Movers) -> Store:
         disk = shutil.disk_usage(next(filter(os.path.exists, (directory, *directory.parents)))).total // 10
     else:
         disk = 0
-    return Store(history, ram, DiskTier(disk, history, directory) if memory and disk else None, movers)
+    disk_tier = DiskTier(disk, history, feed, on_disk, directory) if memory and disk else None
+    return Store(history, feed, ram, disk_tier, movers)
+
+
+def _quotas(config: QuotasConfig, tier: str) -> Quotas:
+    def quota(key: str, name: str, sizes: QuotaConfig) -> Quota | None:
+        size = getattr(sizes, tier)
+        return None if size is None else Quota(name, _size(f"quotas.{key}.{tier}", size))
+
+    quotas = Quotas(each_tenant=quota("each_tenant", EACH, config.each_tenant))
+    for name, sizes in config.models.items():
+        if limited := quota(f"models.{name}", name, sizes):
+            quotas.models[name] = limited
+    salts = {short(bytes.fromhex(sizes.salt_sha256)): name for name, sizes in config.tenants.items()}
+    if len(salts) < len(config.tenants) or EACH in config.tenants:
+        raise ConfigError(f"quotas.tenants: each needs a salt of its own, and a name other than {EACH!r}")
+    for tenant, name in salts.items():
+        if limited := quota(f"tenants.{name}", name, config.tenants[name]):
+            quotas.tenants[tenant] = limited
+    return quotas
 
 
 def _size(key: str, size: str | int) -> int:

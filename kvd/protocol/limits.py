@@ -18,3 +18,6 @@ KEYS_PER_REQUEST = 1 << 16
 KEY_BYTES = 32  # the client hashes longer ones
 STORED_MODELS = 64  # in each tier
 BLOCKS_PER_MODEL = 1 << 24  # in each tier
+ADAPTERS = 1 << 14  # that the store remembers as loaded; the oldest makes room
+WATCHES = 64  # of the store's changes
+KEYS_PER_WATCH = 1 << 16  # in changes not yet taken; past that, the watcher is told that it lost some

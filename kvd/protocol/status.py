@@ -57,6 +57,23 @@ class PeerStatus(msgspec.Struct):
     inbound_lanes: int
 
 
+class QuotaStatus(msgspec.Struct):
+    kind: str  # "model" or "tenant"
+    name: str  # from the config. "*" stands for each other tenant, and has the bytes of the largest
+    limit: int
+    bytes: int
+    evicted: int  # blocks
+
+
+class DirectoryStatus(msgspec.Struct):
+    address: str
+    fault: str | None = "not reached yet"
+    published: int = 0  # entries written or withdrawn
+    lookups: int = 0
+    hits: int = 0
+    unanswered: int = 0  # lookups
+
+
 class TierStatus(msgspec.Struct):
     """The counts are of blocks."""
 
@@ -69,6 +86,7 @@ class TierStatus(msgspec.Struct):
     damaged: int = 0
     models: list[str] = []
     hit_tokens: int = 0
+    quotas: list[QuotaStatus] = []
 
 
 class StoreStatus(msgspec.Struct):
@@ -98,3 +116,4 @@ class Status(msgspec.Struct):
     crashes: dict[str, int] = {}  # by actor
     draining: bool = False
     profiling: bool = False
+    directory: DirectoryStatus | None = None

@@ -11,13 +11,14 @@ from pathlib import Path
 import structlog
 
 from kvd.protocol.errors import ConfigError
+from kvd.store.labels import LABEL
 
 log = structlog.get_logger()
 
-FORMAT = 1
-Row = tuple[int, bytes, int, int, int]  # slot, key, parent's slot, depth, checksum
+FORMAT = 2
+Row = tuple[int, bytes, int, int, int, bytes]  # slot, key, parent's slot, depth, checksum, label
 _SETTINGS = "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_size_limit = 0; PRAGMA synchronous = FULL;"
-_SCHEMA = f"""
+_FORMAT_1 = """
     PRAGMA journal_mode = WAL;
     CREATE TABLE IF NOT EXISTS pools (id INTEGER PRIMARY KEY, model BLOB NOT NULL);
     CREATE TABLE IF NOT EXISTS blocks (
@@ -25,8 +26,15 @@ _SCHEMA = f"""
         parent INTEGER NOT NULL, depth INTEGER NOT NULL, checksum INTEGER NOT NULL,
         PRIMARY KEY (pool, slot)
     ) WITHOUT ROWID;
-    PRAGMA user_version = {FORMAT};
 """
+# One transaction, which rewrites no row.
+_FROM_1_TO_2 = f"""
+    BEGIN;
+    ALTER TABLE blocks ADD COLUMN label BLOB NOT NULL DEFAULT x'{bytes(LABEL.itemsize).hex()}';
+    PRAGMA user_version = 2;
+    COMMIT;
+"""
+_SCHEMA = _FORMAT_1 + _FROM_1_TO_2
 
 
 _NO_ROOM = ("SQLITE_FULL", "SQLITE_IOERR")
@@ -43,13 +51,14 @@ class Catalog:
         self._path = path
         path.touch(0o600)
         try:
-            found = self._connect(path)
+            if (found := self._connect(path)) == 1:
+                self._migrate()
         except FAILURES as error:
             self.start_afresh(error)
             return
         if found == 0:
             self._create()
-        elif found != FORMAT:
+        elif found not in (1, FORMAT):
             raise ConfigError(
                 f"{path.parent} has store format {found}, and this kvd reads format {FORMAT}: "
                 "upgrade kvd, or delete that directory"
@@ -84,6 +93,20 @@ class Catalog:
             self._connect(":memory:")
             self._db.executescript(_SCHEMA)
 
+    def _migrate(self) -> None:
+        try:
+            self._db.executescript(_FROM_1_TO_2)
+        except sqlite3.Error as error:
+            if not _is(error, _NO_ROOM):
+                raise
+            log.error("no room to upgrade the disk tier's index: new blocks will not outlast this daemon")
+            self._db.rollback()
+            on_disk = self._db
+            self._connect(":memory:")
+            on_disk.backup(self._db)
+            on_disk.close()
+            self._db.executescript(_FROM_1_TO_2)
+
     def pools(self) -> list[tuple[int, bytes]]:
         return self._db.execute("SELECT id, model FROM pools").fetchall()
 
@@ -94,7 +117,7 @@ class Catalog:
 
     def rows(self, pool: int) -> Iterator[list[Row]]:
         cursor = self._db.execute(
-            "SELECT slot, key, parent, depth, checksum FROM blocks WHERE pool = ?", [pool]
+            "SELECT slot, key, parent, depth, checksum, label FROM blocks WHERE pool = ?", [pool]
         )
         while rows := cursor.fetchmany(1024):
             yield rows
@@ -111,7 +134,7 @@ class Catalog:
     def add_rows(self, pool: int, rows: list[Row]) -> None:
         with self._db:
             self._db.executemany(
-                "REPLACE INTO blocks VALUES (?, ?, ?, ?, ?, ?)", [(pool, *row) for row in rows]
+                "REPLACE INTO blocks VALUES (?, ?, ?, ?, ?, ?, ?)", [(pool, *row) for row in rows]
             )
 
     def remove_rows(self, pool: int, slots: list[int]) -> None:

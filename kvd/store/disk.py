@@ -16,9 +16,12 @@ from kvd.protocol import limits
 from kvd.protocol.codec import Decoder, encode
 from kvd.protocol.errors import ConfigError
 from kvd.store.catalog import FAILURES, Catalog, Row
+from kvd.store.feed import Feed
 from kvd.store.history import History
 from kvd.store.index import RECORD, Slots
+from kvd.store.labels import LABEL
 from kvd.store.pool import Model, Pool, spans
+from kvd.store.quotas import Quotas
 from kvd.store.tier import Tier
 
 log = structlog.get_logger()
@@ -75,7 +78,8 @@ class DiskPool(Pool):
     def rows(self, slots: Slots) -> list[Row]:
         columns = self.records["parent"][slots], self.records["depth"][slots], self._checksums[slots]
         keys = map(self.key_in, slots.tolist())
-        return list(zip(slots.tolist(), keys, *(column.tolist() for column in columns), strict=True))
+        labels = self.labels[slots].view(f"V{LABEL.itemsize}")
+        return list(zip(slots.tolist(), keys, *(each.tolist() for each in (*columns, labels)), strict=True))
 
     # Chores
 
@@ -90,12 +94,13 @@ class DiskPool(Pool):
     def reopen(self) -> None:
         self._open(0)
         for rows in self._catalog.rows(self._number):
-            slots, keys, parents, depths, checksums = zip(*rows, strict=True)
+            slots, keys, parents, depths, checksums, labels = zip(*rows, strict=True)
             at = np.array(slots)
             padded = b"".join(key.ljust(limits.KEY_BYTES) for key in keys)
             self.records["key"][at] = np.frombuffer(padded, np.uint8).reshape(len(at), limits.KEY_BYTES)
             self.records["parent"][at], self.records["depth"][at] = parents, depths
             self.records["length"][at], self._checksums[at] = [len(key) for key in keys], checksums
+            self.labels[at] = np.frombuffer(b"".join(labels), LABEL)
 
     def commit(self, rows: list[Row]) -> None:
         """Make written blocks outlast the daemon, and spare the page cache a second copy of them."""
@@ -145,8 +150,8 @@ def stride_of(model: Model) -> int:
 class DiskTier(Tier[DiskPool]):
     name = "disk"
 
-    def __init__(self, capacity: int, history: History, parent: Path) -> None:
-        super().__init__(capacity, history)
+    def __init__(self, capacity: int, history: History, feed: Feed, quotas: Quotas, parent: Path) -> None:
+        super().__init__(capacity, history, feed, quotas)
         self._directory = parent / "store"
         try:
             self._directory.mkdir(0o700, parents=True, exist_ok=True)

@@ -10,19 +10,15 @@ import structlog
 
 from kvd.memory.movers import Movers, copy
 from kvd.memory.pinning import Buffer
-from kvd.memory.plan import End
 from kvd.memory.staging import own_stage
 from kvd.protocol.errors import TransferError
-from kvd.protocol.spec import Region
 from kvd.store.disk import DiskPool, DiskTier
-from kvd.store.history import Kinds
 from kvd.store.index import Keys, Slots
-from kvd.store.pool import end_of
+from kvd.store.pool import Chain, end_of
 from kvd.store.ram import RamPool
+from kvd.store.shares import Share
 
 log = structlog.get_logger()
-
-Share = tuple[Region, End]  # some of the model's layers and heads, and where they are in a cache
 
 _THREADS = 8
 _SLICE_BYTES = 2 << 20
@@ -36,22 +32,20 @@ class DiskIO:
         self._tier = tier
         self._threads = Movers(_THREADS, "disk")
 
-    async def write_from_ram(self, pool: DiskPool, keys: Keys, kinds: Kinds, ram: RamPool) -> None:
+    async def write_from_ram(self, pool: DiskPool, chain: Chain, ram: RamPool) -> None:
         """Writes what RAM still holds when this starts."""
-        with ram.pinned(held := ram.match(keys)):
-            added = await self._write(
-                pool, keys[: len(held)], kinds, lambda position: ram.block(int(held[position]))
-            )
+        with ram.pinned(held := ram.match(chain.keys)):
+            added = await self._write(pool, chain, len(held), lambda position: ram.block(int(held[position])))
         await self._commit(pool, added)
 
-    async def write_from_caches(self, pool: DiskPool, keys: Keys, kinds: Kinds, shares: list[Share]) -> None:
+    async def write_from_caches(self, pool: DiskPool, chain: Chain, shares: list[Share]) -> None:
         def gather(position: int) -> memoryview:
             arena, block = self._buffer(pool)
             for region, source in shares:
                 copy(source.part(position, position + 1), end_of(arena, pool.model.block, _ONLY_SLOT, region))
             return block
 
-        await self._commit(pool, await self._write(pool, keys, kinds, gather))
+        await self._commit(pool, await self._write(pool, chain, len(chain.keys), gather))
 
     async def read_into_ram(self, pool: DiskPool, keys: Keys, held: Slots, ram: RamPool, slots: Slots) -> int:
         """Returns how many leading blocks were sound."""
@@ -85,11 +79,11 @@ class DiskIO:
         self._threads.close()
 
     async def _write(
-        self, pool: DiskPool, keys: Keys, kinds: Kinds, block_at: Callable[[int], memoryview]
+        self, pool: DiskPool, chain: Chain, count: int, block_at: Callable[[int], memoryview]
     ) -> Slots:
         async def fill(start: int, slots: Slots) -> int:
             def write(n: int) -> bool:
-                pool.write(slots[n], keys[start + n], block_at(start + n))
+                pool.write(slots[n], chain.keys[start + n], block_at(start + n))
                 return True
 
             if not pool.is_open:
@@ -97,8 +91,8 @@ class DiskIO:
             await self._each(pool, len(slots), _WRITES, write)
             return len(slots)
 
-        added = await self._tier.extend(pool, keys, kinds, fill)
-        self._tier.counts.dropped += len(keys) - len(pool.match(keys))
+        added = await self._tier.extend(pool, chain, count, fill)
+        self._tier.counts.dropped += count - len(pool.match(chain.keys[:count]))
         return added
 
     async def _commit(self, pool: DiskPool, added: Slots) -> None:

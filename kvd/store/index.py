@@ -4,13 +4,15 @@
 2. A slot's references are its children and its pins. Only a block with none may be evicted, so no child is
    ever left without its parent. A slot that holds no block has one reference, which keeps eviction away.
 3. `records` is the truth, and all else is rebuilt from it. A record is valid from the write of its key's
-   length on, so a process that is killed at any point leaves valid records only for whole blocks.
+   length on, so a process that is killed at any point leaves valid records only for whole blocks. A block's
+   label is written before its record.
+4. A doomed block has no valid record and cannot be found, but keeps its slot until it is evicted.
 
 There is no Python object for a block but its key and its slot number.
 """
 
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -18,6 +20,7 @@ from numpy.typing import NDArray
 
 from kvd.protocol.limits import KEY_BYTES
 from kvd.store.history import Kinds
+from kvd.store.labels import LABEL, NOBODY, Labels
 
 Slots = NDArray[np.int64]
 Keys = Sequence[bytes]
@@ -28,11 +31,17 @@ RECORD = np.dtype(
 )
 _SHARDS = 256  # a dict of a million keys would stall the loop each time it is resized
 _RECOVERY_STEP = 2048
+_SCAN_STEP = 8192
 
 
 class Index:
-    def __init__(self, records: NDArray[np.void]) -> None:
+    def __init__(self, records: NDArray[np.void], labels: Labels | None = None) -> None:
         self.records = records
+        self.labels = np.zeros(len(records), LABEL) if labels is None else labels
+        self.tenants = self.labels["tenant"]
+        self.doomed: set[int] = set()
+        self.watchers: Sequence[object] = ()  # while there are any, `on_hide` is called
+        self.on_hide: Callable[[bytes, int], None] = lambda key, depth: None
         self._keys, self._parents = records["key"], records["parent"]
         self._depths, self._lengths = records["depth"], records["length"]
         self.references = np.zeros(len(records), np.int32)
@@ -63,6 +72,19 @@ class Index:
 
     def key_in(self, slot: int) -> bytes:
         return self._keys[slot].tobytes()[: self._lengths[slot]]  # type: ignore[no-any-return]
+
+    def held(self) -> Slots:
+        """The slots that have a valid record."""
+        return np.flatnonzero(self._lengths[: self.extent])
+
+    def scan(self, wanted: Callable[[Slots], NDArray[np.bool_]]) -> Iterator[list[bytes]]:
+        """The keys at wanted depths, in short steps."""
+        for start in range(0, self.extent, _SCAN_STEP):
+            slots = start + np.flatnonzero(self._lengths[start : start + _SCAN_STEP])
+            yield [self.key_in(slot) for slot in slots[wanted(self._depths[slots])].tolist()]
+
+    def deepest_first(self, slots: Slots) -> Slots:
+        return slots[np.argsort(-self._depths[slots], kind="stable")]
 
     def touch(self, slots: Slots, now: int, kinds: Kinds) -> None:
         self.times[slots], self.kinds[slots] = now, kinds
@@ -105,12 +127,14 @@ class Index:
             parent = held
         return spare
 
-    def evict(self, leaf: int, most: int) -> list[int]:
+    def evict(self, leaf: int, most: int, tenant: int = NOBODY) -> list[int]:
         """Evict a leaf, and those of its ancestors that are worth just as much. Their slots stay taken."""
         evicted: list[int] = []
         slot, use = leaf, (self.times[leaf], self.kinds[leaf])
         while slot != NONE and len(evicted) < most:
             if self.references[slot] or (self.times[slot], self.kinds[slot]) != use:
+                break
+            if tenant and self.tenants[slot] != tenant:
                 break
             self.hide(slot)
             self._lengths[slot] = 0
@@ -119,7 +143,25 @@ class Index:
             if (slot := int(self._parents[slot])) != NONE:
                 self.references[slot] -= 1
         self.blocks -= len(evicted)
+        if self.doomed:
+            self.doomed.difference_update(evicted)
         return evicted
+
+    def doom(self, slots: Slots) -> list[int]:
+        """Returns those of the slots that held a block."""
+        doomed: list[int] = slots[self._lengths[slots] > 0].tolist()
+        for slot in doomed:
+            self.hide(slot)
+            self._lengths[slot] = 0
+        self.doomed.update(doomed)
+        return doomed
+
+    def evict_doomed(self) -> list[int]:
+        """As far as they are not pinned."""
+        slots = np.fromiter(self.doomed, np.int64, len(self.doomed))
+        if self.references[slots].all():
+            return []
+        return [slot for slot in self.deepest_first(slots).tolist() if self.evict(slot, 1)]
 
     def hide(self, slot: int) -> bool:
         """Let no lookup find this slot again. It stays until it is evicted. Says whether it was findable."""
@@ -127,6 +169,8 @@ class Index:
         shard = self._shards[hash(key) % _SHARDS]
         if findable := shard.get(key) == slot:
             del shard[key]
+            if self.watchers:
+                self.on_hide(key, int(self._depths[slot]))
         return findable
 
     def recover_links(self) -> None:

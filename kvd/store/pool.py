@@ -7,6 +7,7 @@ parallelism and the order of axes of the engine that saved it.
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 import msgspec
 import numpy as np
@@ -16,7 +17,9 @@ from kvd.memory.arena import Arena
 from kvd.memory.plan import End
 from kvd.protocol.layout import Layout
 from kvd.protocol.spec import CacheSpec, Region, Span
+from kvd.store.history import Kinds
 from kvd.store.index import Index, Keys, Slots
+from kvd.store.labels import Choice, Labels
 
 
 class Model(msgspec.Struct, frozen=True):
@@ -35,9 +38,10 @@ class Model(msgspec.Struct, frozen=True):
 class Pool(Index, ABC):
     """The abstract methods may block, and so run on the tier's one thread for chores."""
 
-    def __init__(self, model: Model, records: NDArray[np.void]) -> None:
-        super().__init__(records)
+    def __init__(self, model: Model, records: NDArray[np.void], labels: Labels | None = None) -> None:
+        super().__init__(records, labels)
         self.model = model
+        self.names = model.name, model.label
         self.block_bytes = model.block.block_bytes
         self.users = 0
         self.retired = False
@@ -58,6 +62,9 @@ class Pool(Index, ABC):
     def discard(self, slots: list[int]) -> None:
         """Give the room of these slots back to the system."""
 
+    def forget(self, slots: list[int]) -> None:
+        """See that no later daemon finds these blocks, whose records are no longer valid."""
+
     @abstractmethod
     def erase(self) -> None:
         """See that no later daemon finds this pool. Those who use it may finish."""
@@ -65,6 +72,25 @@ class Pool(Index, ABC):
     @abstractmethod
     def close(self) -> None:
         """Nobody uses it any more."""
+
+
+@dataclass(eq=False)
+class Chain:
+    """A prefix on its way into pools."""
+
+    keys: Keys
+    kinds: Kinds
+    labels: Labels
+    _barred_from: dict[Pool, int] = field(default_factory=dict)
+
+    def bar(self, pools: list[Pool], choice: Choice) -> None:
+        """A reset has come meanwhile: keep the first chosen block, and all after it, out of these pools."""
+        if len(chosen := np.flatnonzero(choice(self.labels))):
+            for pool in pools:
+                self._barred_from[pool] = min(self.allowed(pool), int(chosen[0]))
+
+    def allowed(self, pool: Pool) -> int:
+        return self._barred_from.get(pool, len(self.keys))
 
 
 def end_of(arena: Arena, layout: Layout, slots: Slots, region: Region | None = None) -> End:

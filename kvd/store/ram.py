@@ -1,4 +1,4 @@
-"""The RAM tier. Each pool is one sparse memfd that describes itself: a header, the records, then the blocks.
+"""The RAM tier. Each pool is one sparse memfd that describes itself: a header, records, labels, blocks.
 
 Whoever keeps that descriptor open keeps the pool for the next daemon. When nobody does, it is gone.
 """
@@ -19,14 +19,17 @@ from kvd.protocol import limits
 from kvd.protocol.codec import Decoder, encode
 from kvd.protocol.errors import InvalidRequestError, KvdError
 from kvd.protocol.spec import Region
+from kvd.store.feed import Feed
 from kvd.store.history import History
 from kvd.store.index import RECORD, Slots
+from kvd.store.labels import LABEL
 from kvd.store.pool import Model, Pool, end_of, spans
+from kvd.store.quotas import Quotas
 from kvd.store.tier import Tier
 
 log = structlog.get_logger()
 
-_FORMAT = b"kvd-ram1"
+_FORMAT, _WITHOUT_LABELS = b"kvd-ram2", b"kvd-ram1"
 _HEADER = struct.Struct("<8sQQ")  # the format, the slots, and the length of the Model that follows
 _HEADER_BYTES = 64 << 10
 _decode_model = Decoder[Model](Model)
@@ -46,9 +49,14 @@ def _whole_pages(nbytes: int) -> int:
     return nbytes + -nbytes % HUGE_PAGE
 
 
+def _labels_offset(slots: int) -> int:
+    return _HEADER_BYTES + slots * RECORD.itemsize
+
+
 class RamPool(Pool):
     def __init__(self, model: Model, slots: int, arena: PinnableArena, keeper: Keeper, name: str) -> None:
-        super().__init__(model, np.ndarray(slots, RECORD, np.asarray(arena), _HEADER_BYTES))
+        records = np.ndarray(slots, RECORD, np.asarray(arena), _HEADER_BYTES)
+        super().__init__(model, records, np.ndarray(slots, LABEL, np.asarray(arena), _labels_offset(slots)))
         self._arena = arena
         self._keeper = keeper
         self._name = name
@@ -57,7 +65,7 @@ class RamPool(Pool):
 
     @staticmethod
     def data_offset(slots: int) -> int:
-        return _whole_pages(_HEADER_BYTES + slots * RECORD.itemsize)
+        return _whole_pages(_labels_offset(slots) + slots * LABEL.itemsize)
 
     def end(self, slots: Slots, region: Region | None = None) -> End:
         return end_of(self._arena, self._layout, slots, region)
@@ -94,8 +102,8 @@ class RamPool(Pool):
 class RamTier(Tier[RamPool]):
     name = "ram"
 
-    def __init__(self, capacity: int, history: History, keeper: Keeper) -> None:
-        super().__init__(capacity, history)
+    def __init__(self, capacity: int, history: History, feed: Feed, quotas: Quotas, keeper: Keeper) -> None:
+        super().__init__(capacity, history, feed, quotas)
         self._keeper = keeper
         self._inherited = keeper.inherited()
         self.inherited_bytes = sum(os.fstat(fd).st_blocks * 512 for fd in self._inherited.values())
@@ -127,6 +135,8 @@ class RamTier(Tier[RamPool]):
     def _reopen_one(self, name: str, arena: PinnableArena) -> RamPool:
         header = os.pread(arena.fd, _HEADER_BYTES, 0).ljust(_HEADER_BYTES)
         found, slots, length = _HEADER.unpack_from(header)
+        if found == _WITHOUT_LABELS and _whole_pages(_labels_offset(slots)) == RamPool.data_offset(slots):
+            os.pwrite(arena.fd, found := _FORMAT, 0)  # the labels fit into its padding, which is all zeros
         if found != _FORMAT:
             raise InvalidRequestError("it was reset, or has another format")
         model = _decode_model(header[_HEADER.size :][:length])

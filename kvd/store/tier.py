@@ -1,7 +1,8 @@
 """A tier: the pools of all models under one budget, and the I/O around their indexes.
 
 A reset retires pools whole. A request keeps the pools that it began with, so whatever it was saving during a
-reset lands where no lookup goes.
+reset lands where no lookup goes. A reset of only some blocks dooms them, and bars them from the chains that
+are under way.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, Generic, TypeVar, cast
 
 import msgspec
@@ -17,17 +19,22 @@ import numpy as np
 import structlog
 
 from kvd.protocol import limits
+from kvd.protocol.changes import Change
 from kvd.protocol.errors import CapacityError
 from kvd.protocol.spec import CacheSpec
 from kvd.protocol.status import TierStatus
 from kvd.store.budget import Budget
-from kvd.store.history import History, Kinds
+from kvd.store.feed import Feed
+from kvd.store.history import History
 from kvd.store.index import NONE, Keys, Slots
-from kvd.store.pool import Model, Pool
+from kvd.store.labels import Choice, inherit
+from kvd.store.pool import Chain, Model, Pool
+from kvd.store.quotas import Quotas
 
 log = structlog.get_logger()
 P = TypeVar("P", bound=Pool)
 T = TypeVar("T")
+_DROP_STEP = 2048
 
 # Puts the blocks from a position of the prefix on into slots, and says how many leading ones are good.
 Fill = Callable[[int, Slots], Awaitable[int]]
@@ -36,12 +43,13 @@ Fill = Callable[[int, Slots], Awaitable[int]]
 class Tier(ABC, Generic[P]):
     name: str
 
-    def __init__(self, capacity: int, history: History) -> None:
+    def __init__(self, capacity: int, history: History, feed: Feed, quotas: Quotas) -> None:
         self.capacity = capacity
         self.pools: dict[str, P] = {}  # by identity, the least recently used first
         self.counts = TierStatus(capacity)
         self._history = history
-        self._budget = Budget(capacity, history)
+        self._budget = Budget(capacity, history, quotas)
+        self._feed = feed
         self._chores = ThreadPoolExecutor(1, f"{self.name}-chores")
 
     @abstractmethod
@@ -95,32 +103,66 @@ class Tier(ABC, Generic[P]):
     def retire(self, pool: P) -> asyncio.Future[None]:
         with self.using(pool):
             del self.pools[pool.model.identity]
-            pool.retired = True
+            pool.retired, pool.watchers = True, ()
+            self._feed.tell(Change("cleared", pool.model.identity, self.name))
             return self.chore(pool.erase)
 
-    async def extend(self, pool: P, keys: Keys, kinds: Kinds, fill: Fill) -> Slots:
-        """Make the pool hold as many of the leading keys as there is room for. Returns the slots added."""
+    async def drop(self, pool: P, choice: Choice) -> int:
+        """Take the chosen blocks out, in short steps. Those that are pinned keep their room meanwhile."""
+        dropped = 0
+        if pool.retired:
+            return 0
+        with self.using(pool):
+            while len(chosen := (held := pool.held())[choice(pool.labels[: pool.extent])[held]]):
+                for step in np.array_split(pool.deepest_first(chosen), 1 + len(chosen) // _DROP_STEP):
+                    doomed = pool.doom(step[choice(pool.labels[step])])  # a slot may have changed hands
+                    dropped += len(doomed)
+                    forgotten = self.chore(pool.forget, doomed)
+                    self._sweep(pool)
+                    try:
+                        await forgotten
+                    except sqlite3.Error as error:  # as on a full disk. Emptied slots fail their checksums.
+                        log.warning("dropped blocks stay in the index", tier=self.name, cause=str(error))
+            await self.chore(lambda: None)  # by then they are emptied
+        return dropped
+
+    async def extend(self, pool: P, chain: Chain, count: int, fill: Fill) -> Slots:
+        """Make the pool hold the first `count` keys, as far as there is room. Returns the slots added."""
+        keys = chain.keys[:count]
         # Two requests that lack the same block lack the same first block, since they share all before it.
         while len(held := pool.match(keys)) < len(keys) and (other := pool.filling.get(keys[len(held)])):
             await other.wait()
-        if not (missing := keys[len(held) :]):
+        start, parent = len(held), int(held[-1]) if len(held) else NONE
+        if not (missing := keys[start : chain.allowed(pool)]):
             return held[:0]
         done = pool.filling[missing[0]] = asyncio.Event()
+        tenant = int(chain.labels["tenant"][-1])
         with pool.pinned(held):
-            room = self._budget.take(pool, len(missing))
+            room = self._budget.take(pool, len(missing), tenant)
             slots, unused, good = np.array(room.slots, np.int64), room.slots, 0
             try:
                 await self._vacate(room.vacated)
-                good = await self._fill(len(held), slots, fill)
-                pool.touch(slots, self._history.now, kinds[len(held) :][: len(slots)])
-                spare = pool.insert(missing[:good], room.slots[:good], held[-1] if len(held) else NONE)
-                unused = spare + room.slots[good:]
+                good = await self._fill(start, slots, fill)
+                good = 0 if parent in pool.doomed else min(good, max(0, chain.allowed(pool) - start))
+                pool.touch(slots, self._history.now, chain.kinds[start:][: len(slots)])
+                labels = chain.labels[start:][: len(slots)].copy()
+                labels["tenant"] = tenant  # who was charged
+                if parent != NONE:
+                    inherit(labels, pool.labels[parent])
+                pool.labels[slots] = labels
+                unused = pool.insert(missing[:good], room.slots[:good], parent) + room.slots[good:]
+                if good and pool.watchers:
+                    self._feed.tell(self.stored(pool, keys, start, start + good))
             finally:
                 del pool.filling[missing[0]]
                 done.set()
-                self._budget.release(pool, len(unused))
+                self._budget.release(pool, len(unused), tenant)
                 self._discard(pool, unused)
         return np.setdiff1d(slots, unused) if unused else slots
+
+    def stored(self, pool: P, keys: Keys, start: int, stop: int) -> Change:
+        run, parent = list(keys[start:stop]), keys[start - 1] if start else None
+        return Change("stored", pool.model.identity, self.name, run, list(range(start, stop)), parent)
 
     def status(self) -> TierStatus:
         pools = self.pools.values()
@@ -130,6 +172,7 @@ class Tier(ABC, Generic[P]):
             blocks=sum(pool.blocks for pool in pools),
             evicted=self._budget.evicted,
             models=sorted({pool.model.label for pool in pools if pool.blocks}),
+            quotas=list(self._budget.quotas.status()),
         )
 
     def close(self) -> None:
@@ -137,10 +180,21 @@ class Tier(ABC, Generic[P]):
 
     def _add(self, pool: P) -> P:
         self.pools[pool.model.identity] = pool
-        self._budget.add(pool, pool.slot_bytes)
+        self._budget.add(pool, pool.slot_bytes, pool.names)
+        pool.watchers, pool.on_hide = self._feed, partial(self._tell_evicted, pool.model.identity)
         return pool
 
+    def _tell_evicted(self, identity: str, key: bytes, depth: int) -> None:
+        for watch in self._feed:
+            watch.add_evicted(identity, self.name, key, depth)
+
+    def _sweep(self, pool: P) -> None:
+        if pool.doomed:
+            self._budget.emptied(pool, evicted := pool.evict_doomed())
+            self._discard(pool, evicted)
+
     def _leave(self, pool: P) -> None:
+        self._sweep(pool)
         pool.users -= 1
         if pool.retired and not pool.users:
             self._budget.remove(pool)

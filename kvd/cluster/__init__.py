@@ -1,0 +1,1 @@
+"""The directory of what each node of a cluster holds."""
