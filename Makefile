@@ -47,11 +47,12 @@ bench-store: .venv-peers/ready .venv-vllm/ready
 clean:
 	rm -rf .venv .venv-vllm .venv-peers .tools dist
 
-# Debian's Prometheus, unpacked with no root. Package lists of its own spare the need for current ones.
+# Debian's servers, unpacked with no root. Package lists of their own spare the need for current ones.
+TOOLS := prometheus redis-server redis-tools libjemalloc2 liblzf1 libatomic1
 APT := apt-get -qq -o Dir::State::Lists=$(CURDIR)/.tools/lists -o Dir::Cache=$(CURDIR)/.tools/cache
-.tools/ready:
+.tools/ready: Makefile
 	mkdir -p .tools/lists/partial .tools/cache
-	command -v prometheus || (cd .tools && $(APT) update && $(APT) download prometheus && dpkg -x prometheus_*.deb .)
+	cd .tools && $(APT) update && $(APT) download $(TOOLS) && for deb in *.deb; do dpkg -x $$deb .; done
 	touch $@
 
 .venv/ready: pyproject.toml Makefile

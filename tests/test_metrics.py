@@ -106,6 +106,7 @@ def test_every_rule_fires_on_the_trouble_that_it_names(tmp_path):
         "up{%s}": "0x40",
         "kvd_healthy{%s}": "0x40",
         "kvd_draining{%s}": "0x40",
+        "kvd_directory_down{%s}": "1x40",
         "process_start_time_seconds{%s}": "0+1x40",
         'kvd_actor_crashes_total{%s,actor="input"}': "0+1x40",
         'kvd_transfer_submitted_total{%s,operation="pull"}': "0+10x40",
