@@ -1,6 +1,5 @@
 """vLLM's connector interface. vLLM makes one instance for the scheduler and one for each rank."""
 
-import sys
 from collections import Counter
 from typing import Any
 
@@ -123,7 +122,7 @@ class KvdConnector(KVConnectorBase_V1, SupportsHMA):
         self._prefixes.step()
         self._cache.unpin()
         loads, self._loads = self._loads, []
-        return Batch(loads, *self._departures.pushes.plan(scheduler_output.num_scheduled_tokens))
+        return Batch(loads, *self._departures.pushes.plan(scheduler_output))
 
     def has_pending_push_work(self) -> bool:
         """Keeps an idle engine stepping until the blocks under saves, offers and pushes are unpinned."""
@@ -182,11 +181,11 @@ class KvdConnector(KVConnectorBase_V1, SupportsHMA):
         self._worker.pushing.layer_done(layer_name)
 
     def wait_for_save(self) -> None:
-        """The step's work is queued, unless vLLM calls this on its way out of a failed one. Nothing waits."""
-        if not sys.exception():
-            self._worker.pushing.end_step()
+        self._worker.pushing.end_step()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        if not self._worker.drafts:  # if another stage does, vLLM may leave `wait_for_save` out here
+            self._worker.pushing.end_step()
         return self._worker.results(finished_req_ids)
 
     def build_connector_worker_meta(self) -> Report | None:

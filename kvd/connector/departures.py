@@ -39,6 +39,8 @@ class Departures:
         params = params_of(request)
         if not (self._config.kv_transfer_config.is_kv_producer and params.get("do_remote_decode")):
             return
+        if request.resumable:  # its prompt goes on growing, over blocks that would be on their way
+            return
         if not self._cache.keeps_every_token:
             self._stop_a_token_early(request)
         try:
@@ -74,10 +76,9 @@ class Departures:
             or getattr(request.sampling_params, "prompt_logprobs", 0) is not None
         ):
             return  # it will load nothing
-        if request.prompt_token_ids is not None:
-            request.prompt_token_ids = request.prompt_token_ids[:-1]
-        if request.prompt_embeds is not None:
-            request.prompt_embeds = request.prompt_embeds[:-1]
+        for name in ("prompt_token_ids", "prompt_embeds", "prompt_is_token_ids"):
+            if (by_token := getattr(request, name)) is not None:
+                setattr(request, name, by_token[:-1])
         del request._all_token_ids[-1:]
         request.num_prompt_tokens -= 1
         if hasattr(request, "truncate_block_hashes"):  # on vLLM 0.36, a hash may cover the token after it

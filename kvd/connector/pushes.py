@@ -1,6 +1,7 @@
 """Pushes, as the scheduler plans them: for each step, the pages that it completes.
 
-Their blocks are pinned from then on. So a push survives a preemption, and goes on where it had got to.
+Their blocks are pinned from then on. A preemption calls a push off, since the blocks that it pins may be the
+very ones that its request needs to go on.
 """
 
 import itertools
@@ -9,6 +10,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from vllm.config import VllmConfig
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
 from kvd.client.sync import Client
@@ -56,8 +58,12 @@ class Pushes:
         pages = [self._cache.needed(section, request.num_prompt_tokens) for section in self._cache.sections]
         self._by_request[request.request_id] = _Push(next(self._numbers), request, tickets, pages)
 
-    def plan(self, scheduled: dict[str, int]) -> tuple[list[Chunk], list[int]]:
+    def plan(self, step: SchedulerOutput) -> tuple[list[Chunk], list[int]]:
         """This step's chunks, and the pushes that the ranks are to give up."""
+        for id in step.preempted_req_ids or ():
+            if (push := self._by_request.get(id)) and push.started and any(push.unsent):
+                self._called_off.append(self._by_request.pop(id).number)
+        scheduled = step.num_scheduled_tokens
         due = [(self._by_request[id], tokens) for id, tokens in scheduled.items() if id in self._by_request]
         chunks = [self._chunk(push, push.request.num_computed_tokens + tokens) for push, tokens in due]
         called_off, self._called_off = self._called_off, []

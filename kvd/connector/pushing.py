@@ -1,6 +1,8 @@
 """Pushes, on a rank: tells the daemon of each layer as it is computed."""
 
+import sys
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 
@@ -30,6 +32,7 @@ class Pushing:
         self._layers_done: Counter[int] = Counter()
 
     def begin_step(self, batch: Batch) -> None:
+        self._leave_step(Cache.abort)  # what is left is of a step that failed
         for push in batch.called_off:
             for section, cache in self._caches.items() if push in self._tickets else ():
                 cache.abort(self._tickets[push][section])
@@ -52,20 +55,30 @@ class Pushing:
                 self._caches[section].advance(ticket, layers=index + 1)
 
     def end_step(self) -> None:
-        for section, tickets in self._in_this_step.items():
-            for ticket in tickets:
-                self._caches[section].advance(ticket)
-        self._in_this_step.clear()
-        self._layers_done.clear()
+        if not sys.exception():  # vLLM also calls its hooks on the way out of a step that failed
+            self._leave_step(Cache.advance)
 
     def take_freed(self) -> list[int]:
         freed = [push for push, sections in self._freed.items() if all(map(Future.done, sections))]
         for push in freed:
-            del self._freed[push], self._tickets[push]
+            del self._freed[push]
+            self._tickets.pop(push, None)
         return freed
 
+    def _leave_step(self, how: Callable[[Cache, TicketDict], None]) -> None:
+        for section, tickets in self._in_this_step.items():
+            for ticket in tickets:
+                how(self._caches[section], ticket)
+        self._in_this_step.clear()
+        self._layers_done.clear()
+
     def _start(self, push: int, start: PushStart) -> None:
-        self._tickets[push], self._freed[push] = start.tickets, []
+        self._freed[push] = []
+        # A push goes by its ticket, so this one's pages would be taken for the other's.
+        if not all(cache.finished(start.tickets[section]).done() for section, cache in self._caches.items()):
+            log.warning("kvd cannot push request %r: its transfer id is in use", start.labels["request_id"])
+            return
+        self._tickets[push] = start.tickets
         for section, cache in self._caches.items():
             ticket, total = start.tickets[section], start.totals[section]
             end = cache.push(ticket, [], total=total, prompt=start.prompt, **start.labels)

@@ -5,6 +5,7 @@ from concurrent.futures import Future
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
+from vllm.distributed.parallel_state import get_pp_group
 from vllm.logger import init_logger
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
@@ -35,6 +36,8 @@ class WorkerSide:
         self._weights = options.weights_id or weights_identity(config.model_config)
         self._caches: dict[int, Cache] = {}  # by section
         self._loads: dict[str, list[Future[None]]] = {}
+        stages = config.parallel_config.pipeline_parallel_size
+        self.drafts = rewrites_its_kv(config) and (stages == 1 or get_pp_group().is_last_rank)
         self.allocator = ArenaAllocator(client, cache_config.kv_cache_tensors[0].size, config.cache_config)
 
     def register(self, tensors: dict[str, torch.Tensor]) -> None:

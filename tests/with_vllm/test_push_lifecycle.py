@@ -8,7 +8,7 @@ import pytest
 import zmq
 
 from kvd.cli.scratch import ScratchDaemon, free_port_pair
-from kvd.connector import arrivals
+from kvd.connector import arrivals, pushes
 from tests.support import eventually
 from tests.with_vllm.routers import legs, router_address
 from tests.with_vllm.simulated import ANSWERED, FAILED, prompt_of
@@ -54,9 +54,8 @@ def test_each_layer_lands_before_the_next_is_computed(engine, daemon):
 
 
 @pytest.mark.parametrize("hooks", [True, False], ids=["layer hooks", "CUDA graphs"])
-@pytest.mark.parametrize("preempted", [False, True])
-def test_a_chunk_lands_before_the_next_is_computed(engine, daemon, hooks, preempted):
-    prefill, decode, prompt = engine(hooks=hooks, prefix_caching=False), engine(policy="fail"), prompt_of(200)
+def test_a_chunk_lands_before_the_next_is_computed(engine, daemon, hooks):
+    prefill, decode, prompt = engine(hooks=hooks), engine(policy="fail"), prompt_of(200)
     to_prefill, to_decode = legs(daemon)
     request, leg = decode.add(prompt, **to_decode), prefill.add(prompt, **to_prefill)
     decode.step()
@@ -64,10 +63,31 @@ def test_a_chunk_lands_before_the_next_is_computed(engine, daemon, hooks, preemp
     eventually(lambda: all(landed(decode)))
     decode.step(3)
     assert not decode.received
-    if preempted:
-        prefill.preempt(leg)
     prefill.run(leg)
     assert decode.outcome(request) == (ANSWERED, 1)
+
+
+def test_a_preemption_calls_a_push_off_and_frees_its_blocks(engine, daemon):
+    prefill, decode, prompt = engine(prefix_caching=False, blocks=18), engine(), prompt_of(250)
+    to_prefill, to_decode = legs(daemon)
+    request, leg = decode.add(prompt, **to_decode), prefill.add(prompt, **to_prefill)
+    prefill.step()
+    prefill.preempt(leg)
+    assert prefill.run(leg).status == ANSWERED
+    assert decode.outcome(request) == (ANSWERED, 250)
+
+
+def test_a_second_request_with_its_id_adds_nothing_to_a_push(engine, daemon, monkeypatch):
+    monkeypatch.setattr(pushes, "_REMEMBERED", 0)
+    prefill, decode, prompt = engine(), engine(policy="fail"), prompt_of(190)
+    to_prefill, to_decode = legs(daemon)
+    leg = prefill.add(prompt, **to_prefill)
+    prefill.step()
+    prefill.scheduler.running.remove(leg)  # as if it got no turn for a while
+    prefill.run(prefill.add(prompt_of(90), **to_prefill))
+    prefill.scheduler.running.append(leg)
+    prefill.run(leg)
+    assert decode.outcome(decode.add(prompt, **to_decode)) == (ANSWERED, 1)
 
 
 @pytest.mark.parametrize("held", [0, 1, 3, 4])
@@ -107,7 +127,8 @@ def test_a_step_that_fails_pushes_nothing_unwritten(engine, daemon):
     prefill.after_layer = lambda name: 1 / 0
     with pytest.raises(ZeroDivisionError):
         prefill.step()
-    prefill.ranks[0].connector.shutdown()
+    prefill.after_layer = lambda name: None
+    prefill.step()  # with asynchronous scheduling, one more may be queued already
     assert decode.outcome(request) == (FAILED, 0)
     prefill.abort(leg)
 

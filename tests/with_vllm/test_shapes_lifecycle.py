@@ -118,3 +118,19 @@ def test_a_prefill_engine_has_its_blocks_back_while_the_decoder_is_slow(engine, 
     for _ in range(3):  # enough to write over every block
         computed(prefill, prompt_of(250))
     assert decode.outcome(decode.add(prompt, params, max_tokens=1)) == (ANSWERED, 1)
+
+
+def test_a_hybrid_leaves_out_the_last_token_of_every_form_of_the_prompt(engine):
+    prefill = engine(kinds=STATES)
+    mixed = {"prompt_embeds": torch.zeros(40, 8), "prompt_is_token_ids": [True] * 40}
+    request = prefill.add(prompt_of(40), {"do_remote_decode": True}, **mixed)
+    assert {len(getattr(request, name)) for name in ("prompt_token_ids", *mixed)} == {39}
+    prefill.abort(request)
+
+
+def test_streamed_input_is_not_handed_off(engine, daemon):
+    prefill, before = engine(kinds=STATES), daemon.status().operations["push"].submitted
+    request = prefill.add(prompt_of(40), **legs(daemon)[0], resumable=True)
+    prefill.step(3)
+    assert (request.num_prompt_tokens, daemon.status().operations["push"].submitted) == (40, before)
+    prefill.abort(request)
