@@ -217,12 +217,26 @@ def replay(
 
 @main.command()
 @click.argument("file", type=click.Path(path_type=Path))
-def keygen(file: Path) -> None:
+@click.option("--add", is_flag=True, help="Begin a rotation: put a new key before those in FILE.")
+@click.option("--retire", is_flag=True, help="End a rotation: drop all but the newest key from FILE.")
+def keygen(file: Path, add: bool, retire: bool) -> None:
     """Write a new cluster key to FILE. Copy it to every node."""
-    from kvd.peer.keys import write_key_file
+    from kvd.peer import keys
 
-    write_key_file(file)
-    click.echo(f"Wrote {file}. Give every node a copy, and name it as key_file under [peer].")
+    if add and retire:
+        raise click.UsageError("--add and --retire are two steps: every node needs the file between them")
+    if add:
+        keys.add_key(file)
+        then = "and wait until `kvd status` shows only the new key in use on each. Then run --retire"
+    elif retire:
+        keys.retire_keys(file)
+        then = "which ends the rotation"
+    else:
+        keys.write_key_file(file)
+        then = "and name it as key_file under [peer]"
+    click.echo(
+        f"Wrote {file}, with the key {keys.Keyring(file).newest.name}. Give every node a copy, {then}."
+    )
 
 
 @main.command()

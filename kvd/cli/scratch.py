@@ -35,7 +35,7 @@ def free_port_pair() -> int:
 
 
 def loopback_peer(key_file: Path) -> dict[str, object]:
-    return {"listen": f"127.0.0.1:{free_port_pair()}", "key_file": str(key_file), "encrypt": False}
+    return {"listen": f"127.0.0.1:{free_port_pair()}", "key_file": str(key_file)}
 
 
 class ScratchDaemon:

@@ -8,17 +8,19 @@ from pathlib import Path
 import psutil
 
 from kvd.daemon.config import PeerConfig
-from kvd.peer.keys import ClusterKey
+from kvd.peer.keys import Keyring
+from kvd.peer.messages import Terms
 from kvd.peer.settings import Network, PeerSettings
+from kvd.peer.transports import transport_named
 from kvd.protocol.address import Address
 from kvd.protocol.errors import ConfigError, InvalidRequestError
 
 
 def peer_settings(config: PeerConfig) -> PeerSettings:
-    if config.encrypt:
+    if config.encrypt and config.transport == "nixl":
         raise ConfigError(
-            "this version of kvd cannot encrypt its lanes. They are authenticated, but KV travels in the "
-            "clear: on a network that you trust, write encrypt = false under [peer]"
+            'peer.transport is "nixl", which neither encrypts KV nor checks who reads it: on a network that '
+            "only the cluster can reach, write encrypt = false under [peer]"
         )
     named = _address("peer.listen", config.listen)
     listen = Address(_resolve(named.host), named.port)
@@ -30,7 +32,9 @@ def peer_settings(config: PeerConfig) -> PeerSettings:
     return PeerSettings(
         listen=listen,
         advertise=_advertised(config.advertise, named.port) if config.advertise else named,
-        key=ClusterKey(Path(config.key_file)),
+        keys=Keyring(Path(config.key_file)),
+        terms=Terms(config.transport, config.encrypt),
+        transport=transport_named(config.transport),
         allow=[_network_of(listen.host)] if config.allow is None else [_network(n) for n in config.allow],
         lanes=config.lanes,
         timeout=config.timeout,

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -9,14 +10,17 @@ from ipaddress import ip_address
 
 import zmq
 
+from kvd.peer import opening
+from kvd.peer.keys import REREAD_SECONDS
 from kvd.peer.link import Link
 from kvd.peer.settings import PeerSettings
 from kvd.protocol import limits
 from kvd.protocol.address import Address
-from kvd.protocol.errors import CapacityError, DaemonDeadError, HandshakeError, TransferError
+from kvd.protocol.errors import CapacityError, DaemonDeadError, HandshakeError, KvdError, TransferError
 
 _Dial = tuple[Address, str | None]
 _MOST_NAMES = 8
+_LAST_WORDS_SECONDS = 1  # for a link's unanswered messages to leave before it is closed
 
 
 class Dialler:
@@ -25,6 +29,7 @@ class Dialler:
         self._settings = settings
         # By boot: a peer's successor is dialled at once, and a stale ticket cannot harm a live link.
         self._links: dict[str, Link] = {}  # the least recently used first
+        self._superseded: list[Link] = []  # by one under a newer key; they finish what they began
         self._dialling: dict[_Dial, asyncio.Task[Link]] = {}
         self._resolver = ThreadPoolExecutor(8, "resolver")
 
@@ -39,6 +44,21 @@ class Dialler:
             self._dialling[key].add_done_callback(partial(self._dialled, key))
         return await asyncio.shield(self._dialling[key])  # other pulls may be waiting for it
 
+    async def follow_keys(self) -> None:
+        """The actor that moves each link to the newest key that its peer has too."""
+        keys = self._settings.keys
+        while True:
+            await asyncio.sleep(REREAD_SECONDS)
+            behind = [link for link in self._links.values() if link.key.name != keys.newest.name]
+            await asyncio.gather(*(self._supersede(link) for link in behind if not link.failure))
+            for link in self._superseded:
+                if link.idle and time.monotonic() - link.last_used > _LAST_WORDS_SECONDS:
+                    link.close(TransferError("the link was closed for one under a newer key"))
+            for link in (*self._links.values(), *self._superseded):
+                if link.key.name not in keys.by_name:
+                    link.close(HandshakeError(f"the cluster key {link.key.name} has been retired"))
+            self._superseded = [link for link in self._superseded if not link.failure]
+
     def linked(self) -> list[str]:
         return [str(link.address) for link in self._links.values() if not link.failure]
 
@@ -46,7 +66,7 @@ class Dialler:
         self._resolver.shutdown(wait=False, cancel_futures=True)
         for dial in self._dialling.values():
             dial.cancel()
-        for link in self._links.values():
+        for link in (*self._links.values(), *self._superseded):
             link.close(DaemonDeadError("kvd is stopping"))
             link.join()
 
@@ -90,9 +110,28 @@ class Dialler:
         return await self._open(Address(hosts[-1], port), boot)
 
     async def _open(self, address: Address, boot: str | None) -> Link:
-        link = Link(self._context, self._settings, address)
+        link = Link(self._context, self._settings, address, await self._ask(address))
         await link.open(boot)
         return link
+
+    async def _ask(self, address: Address) -> opening.Introduction:
+        try:
+            async with asyncio.timeout(timeout := self._settings.timeout):
+                return await opening.ask(address, self._settings.keys)
+        except TimeoutError:
+            raise TransferError(f"the peer at {address} did not answer within {timeout:g} s") from None
+        except OSError as error:
+            raise TransferError(f"cannot connect to the peer at {address}: {error}") from None
+
+    async def _supersede(self, old: Link) -> None:
+        with suppress(KvdError):  # the old link serves until the next try
+            if (await self._ask(old.address)).key.name == old.key.name:
+                return
+            new = await self._open(old.address, old.boot)
+            new.names = old.names
+            if self._links.get(old.boot) is old:
+                self._links[old.boot], new = new, old
+            self._superseded.append(new)
 
     async def _allowed_hosts(self, address: Address) -> list[str]:
         """Names are resolved here and only here, so that what was checked is what is dialled."""

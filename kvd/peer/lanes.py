@@ -6,19 +6,22 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, suppress
+from functools import partial
 
 from kvd.memory.plan import End
 from kvd.memory.queue import Job, SliceQueue
 from kvd.memory.staging import own_stage
-from kvd.peer import wire
 from kvd.peer.messages import LaneRead
+from kvd.peer.settings import PeerSettings
+from kvd.peer.transports import Transport
+from kvd.peer.wire import Wire
 from kvd.protocol.claims import Read
 from kvd.protocol.codec import Decoder
 from kvd.protocol.errors import Failure, InvalidRequestError, KvdError, TransferError
 
 Slice = tuple[Read, End]
+Reading = Callable[[Read], AbstractContextManager[End]]
 
-_READS_IN_FLIGHT = 2  # so that the sender has its next read before it has finished the last
 _decode_read = Decoder[LaneRead](LaneRead)
 _decode_failure = Decoder[Failure](Failure)
 
@@ -28,12 +31,13 @@ class Lane:
 
     def __init__(
         self,
-        connection: socket.socket,
-        work: Callable[[socket.socket], None],
+        wire: Wire,
+        settings: PeerSettings,
+        work: Callable[[Wire, Transport], None],
         on_end: Callable[["Lane", Exception | None], None],
     ) -> None:
         loop = asyncio.get_running_loop()
-        self._connection = connection
+        self._connection = connection = wire.connection
 
         def ended(error: Exception | None) -> None:
             connection.close()
@@ -41,8 +45,8 @@ class Lane:
 
         def run() -> None:
             try:
-                with closing(own_stage()):
-                    work(connection)
+                with closing(own_stage()), closing(settings.transport(wire, settings.timeout)) as transport:
+                    work(wire, transport)
             except Exception as error:
                 loop.call_soon_threadsafe(ended, error)
             else:
@@ -59,22 +63,31 @@ class Lane:
         self._thread.join()
 
 
-def fetch_slices(queue: SliceQueue[Slice], peer: str, connection: socket.socket) -> None:
+def fetch_slices(queue: SliceQueue[Slice], peer: str, wire: Wire, transport: Transport) -> None:
     """The receiving end."""
     asked: deque[tuple[Job[Slice], Slice]] = deque()
+
+    def ask() -> bool:
+        if work := queue.take(wait=not asked):
+            asked.append(work)
+            read, target = work[1]
+            wire.send_message(LaneRead(read, target.order))
+        return work is not None
+
+    def take() -> None:
+        job, (_, target) = asked[0]
+        refusal = transport.receive(target)
+        failure = None if refusal is None else _decode_failure(refusal).error()
+        asked.popleft()
+        queue.done(job, failure)
+
     try:
-        while True:
-            while len(asked) < _READS_IN_FLIGHT and (work := queue.take(wait=not asked)):
-                asked.append(work)
-                read, target = work[1]
-                wire.send_message(connection, LaneRead(read, target.order))
+        while True:  # in calls, so that an idle lane refers to no arena
+            while len(asked) < transport.reads_in_flight and ask():
+                pass
             if not asked:
                 return
-            job, (_, target) = asked[0]
-            refusal = wire.receive(connection, target)
-            failure = None if refusal is None else _decode_failure(refusal).error()
-            asked.popleft()
-            queue.done(job, failure)
+            take()
     except Exception as cause:
         why = "it stalled for longer than peer.timeout" if isinstance(cause, BlockingIOError) else cause
         error = TransferError(f"a lane to {peer} failed: {why}")
@@ -83,14 +96,22 @@ def fetch_slices(queue: SliceQueue[Slice], peer: str, connection: socket.socket)
         raise error from None
 
 
-def serve_slices(reading: Callable[[Read], AbstractContextManager[End]], connection: socket.socket) -> None:
+def serve_slices(reading: Reading, wire: Wire, transport: Transport) -> None:
     """The sending end. A refused read fails its own pull, and the lane goes on."""
-    while request := wire.receive(connection):
+    while request := wire.receive():
         try:
-            asked = _decode_read(request)
-            with reading(asked.read) as source:
-                if source.nbytes > max(wire.LARGEST_SLICE, source.page_bytes):
-                    raise InvalidRequestError(f"a read of {source.nbytes:,} bytes is too large")
-                wire.send_kv(connection, source, asked.order)
+            _serve(reading, _decode_read(request), transport)
         except KvdError as error:
-            wire.send_message(connection, Failure.of(error))
+            wire.send_message(Failure.of(error))
+
+
+def _serve(reading: Reading, asked: LaneRead, transport: Transport) -> None:
+    with reading(asked.read) as source:
+        if source.nbytes > max(*transport.slice_bytes, source.page_bytes):
+            raise InvalidRequestError(f"a read of {source.nbytes:,} bytes is too large")
+        transport.send(source, asked.order, partial(_require_lease, reading, asked.read))
+
+
+def _require_lease(reading: Reading, read: Read) -> None:
+    with reading(read):
+        pass

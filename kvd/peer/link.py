@@ -5,8 +5,10 @@ and the next pull dials afresh.
 """
 
 import asyncio
+import hmac
 import itertools
-import socket
+import secrets
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -15,7 +17,7 @@ from zmq.utils.monitor import parse_monitor_message
 
 from kvd.memory.queue import SliceQueue
 from kvd.memory.source import Part, reads
-from kvd.peer import wire
+from kvd.peer import opening
 from kvd.peer.lanes import Lane, Slice, fetch_slices
 from kvd.peer.messages import (
     UNANSWERED,
@@ -26,12 +28,15 @@ from kvd.peer.messages import (
     Decline,
     Finish,
     Hello,
+    OpenLane,
     PeerRequest,
     Post,
     Renew,
     Reply,
 )
-from kvd.peer.settings import PeerSettings
+from kvd.peer.seals import seal_for
+from kvd.peer.settings import PeerSettings, prepare_control
+from kvd.peer.wire import Wire
 from kvd.protocol.address import Address
 from kvd.protocol.claims import Claim, Grant, Progress
 from kvd.protocol.codec import Decoder, encode
@@ -51,8 +56,16 @@ _REFUSED = (
 
 
 class Link:
-    def __init__(self, context: zmq.SyncContext, settings: PeerSettings, address: Address) -> None:
+    def __init__(
+        self,
+        context: zmq.SyncContext,
+        settings: PeerSettings,
+        address: Address,
+        introduction: opening.Introduction,
+    ) -> None:
         self.address = address
+        self.key = introduction.key
+        self.last_used = time.monotonic()
         self.boot = ""  # known once it is open
         self.names: set[Address] = set()  # for it, that tickets have used and peer.allow has let pass
         self.failure: KvdError | None = None
@@ -62,7 +75,9 @@ class Link:
         self._claims: set[str] = set()
         self._queue: SliceQueue[Slice] = SliceQueue()
         self._lanes: list[Lane] = []
-        dealer = settings.control_socket(context, zmq.DEALER, address)
+        dealer = context.socket(zmq.DEALER)
+        prepare_control(dealer, address, self.key)
+        dealer.curve_serverkey = introduction.curve_server
         self._monitor = Mailbox(dealer.get_monitor_socket(_UNREACHABLE | _REFUSED | zmq.EVENT_DISCONNECTED))
         self._stop_monitor = dealer.disable_monitor
         dealer.connect(f"tcp://{address}")
@@ -77,12 +92,15 @@ class Link:
         return not self._waiting and not self._claims
 
     async def open(self, boot: str | None) -> None:
+        settings, challenge = self._settings, secrets.token_bytes(32)
         try:
-            greeting = await self._ask(lambda id: Hello(id, VERSION, boot or ""))
-            self.boot = boot = boot or greeting.boot
-            async with asyncio.timeout(self._settings.timeout):
-                for _ in range(self._settings.lanes):
-                    await self._open_lane(boot)
+            greeting = await self._ask(lambda id: Hello(id, VERSION, boot or "", settings.terms, challenge))
+            if not hmac.compare_digest(greeting.proof, self.key.prove(challenge)):
+                raise HandshakeError(f"{self.address} is not a kvd with this cluster key")
+            self.boot = boot or greeting.boot
+            async with asyncio.timeout(settings.timeout):
+                for _ in range(min(settings.lanes, settings.transport.most_lanes)):
+                    await self._open_lane()
         except KvdError as error:
             self.close(error)
         except OSError as error:
@@ -121,7 +139,8 @@ class Link:
 
     async def fetch(self, parts: list[Part], priority: int) -> None:
         share = sum(part.target.nbytes for part in parts) // (2 * len(self._lanes))
-        await self._queue.run(reads(parts, min(max(share, 1 << 20), wire.LARGEST_SLICE)), priority)
+        least, most = self._settings.transport.slice_bytes
+        await self._queue.run(reads(parts, min(max(share, least), most)), priority)
 
     def finish(self, token: str, pulled: bool) -> None:
         self._claims.discard(token)
@@ -150,6 +169,7 @@ class Link:
         return min(seconds, self._settings.timeout / 4)
 
     def _send(self, request: PeerRequest) -> None:
+        self.last_used = time.monotonic()
         if not self.failure:
             self._control.send(encode(request))
 
@@ -192,22 +212,20 @@ class Link:
         else:
             self.close(TransferError(f"the peer at {self.address} closed the connection"))
 
-    async def _open_lane(self, boot: str) -> None:
-        connection = socket.socket(socket.AF_INET6 if self.address.is_ipv6 else socket.AF_INET)
-        try:
-            connection.setblocking(False)
-            await asyncio.get_running_loop().sock_connect(connection, tuple(self.address.lanes))
-            await wire.authenticate(connection, self._settings.key, boot, dialling=True)
-            wire.hand_to_thread(connection, self._settings.timeout, dialling=True)
-        except BaseException:
-            connection.close()
-            raise
+    async def _open_lane(self) -> None:
+        lane_pass = (await self._ask(OpenLane)).lane_pass
+        if not lane_pass or self._settings.terms.encrypt != all(lane_pass.keys):
+            raise HandshakeError(f"{self.address} gave a lane other than peer.encrypt asks for")
+        connection = await opening.enter(self.address, lane_pass, self._settings.timeout)
+        wire = Wire(connection, *map(seal_for, lane_pass.keys))
         work = partial(fetch_slices, self._queue, str(self.address))
-        self._lanes.append(Lane(connection, work, self._lane_ended))
+        self._lanes.append(Lane(wire, self._settings, work, self._lane_ended))
 
     def _lane_ended(self, _: Lane, error: Exception | None) -> None:
         if isinstance(error, KvdError):
             self.close(error)
+        elif error:
+            self.close(TransferError(f"a lane to {self.address} failed: {error}"))
 
     def _cut_lanes(self) -> None:
         for lane in self._lanes:

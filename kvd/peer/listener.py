@@ -1,11 +1,10 @@
-"""The end of peering that is dialled: answers control links, and serves lanes."""
+"""The end of peering that is dialled: answers control links, and gives out passes for lanes."""
 
 import asyncio
-import hmac
 import socket
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import structlog
 import zmq
@@ -13,8 +12,8 @@ from zmq.auth.thread import ThreadAuthenticator
 
 from kvd.memory.plan import End
 from kvd.memory.source import Source
-from kvd.peer import wire
-from kvd.peer.lanes import Lane, serve_slices
+from kvd.peer.keys import REREAD_SECONDS, ClusterKey
+from kvd.peer.lane_port import LanePort
 from kvd.peer.messages import (
     UNANSWERED,
     AwaitProgress,
@@ -24,13 +23,14 @@ from kvd.peer.messages import (
     Decline,
     Finish,
     Hello,
+    OpenLane,
     PeerRequest,
     Post,
     PushRequest,
     Renew,
     Reply,
 )
-from kvd.peer.settings import PeerSettings
+from kvd.peer.settings import PeerSettings, prepare_control
 from kvd.protocol import limits
 from kvd.protocol.address import Address
 from kvd.protocol.claims import Claim, Grant, Read
@@ -38,10 +38,10 @@ from kvd.protocol.codec import Decoder, encode, id_of
 from kvd.protocol.errors import CapacityError, ConfigError, Failure, HandshakeError, KvdError, TicketError
 from kvd.protocol.mailbox import Mailbox
 from kvd.protocol.messages import VERSION, require_same_version
+from kvd.protocol.status import PeerStatus
 
 log = structlog.get_logger()
 _decode_request = Decoder[PeerRequest](PeerRequest)
-_MOST_HANDSHAKES = 256
 _LONGEST_WAIT_SECONDS = 10
 
 
@@ -55,55 +55,85 @@ class LocalOffers(Source, Protocol):
     def reading(self, read: Read) -> AbstractContextManager[End]: ...
 
 
+class _Router(zmq.Socket[bytes]):
+    """Notes whose message it read last, so that a retired key ends the links that are open too."""
+
+    sender = b""  # the public CURVE key
+
+    def recv(self, *_: Any, **__: Any) -> Any:
+        frame = super().recv(copy=False)
+        if not frame.more:
+            self.sender = str(frame.get("User-Id")).encode()
+        return frame.bytes
+
+
 class Listener:
     def __init__(self, context: zmq.SyncContext, settings: PeerSettings, offers: LocalOffers) -> None:
         self._settings = settings
         self._offers = offers
-        self._handshakes: dict[asyncio.Task[None], None] = {}  # the oldest first
         self._waits: set[asyncio.Task[None]] = set()
-        self.lanes: set[Lane] = set()
         with ExitStack() as opened:
             authenticator = ThreadAuthenticator(context)
             authenticator.configure_curve_callback(credentials_provider=self)
             authenticator.start()
             opened.callback(authenticator.stop)
-            router = opened.enter_context(settings.control_socket(context, zmq.ROUTER, settings.listen))
-            self._lane_port = opened.enter_context(_bind(router, settings.listen))
+            router = self._router = opened.enter_context(_Router(context, zmq.ROUTER))
+            prepare_control(router, settings.listen, settings.keys.newest)
+            router.curve_server = True
+            port = opened.enter_context(_bind(router, settings.listen))
+            self._lane_port = LanePort(port, settings, offers.reading, settings.keys.newest.curve_public)
             self._control = Mailbox(router)
             self._opened = opened.pop_all()
 
     def callback(self, _domain: str, client_key: bytes) -> bool:
         """Asked by pyzmq's authenticator whether a client may connect."""
-        return hmac.compare_digest(client_key, self._settings.key.curve_public)
+        return self._settings.keys.with_public(client_key) is not None
 
     async def answer_links(self) -> None:
         await self._control.serve(self._take_request)
 
     async def accept_lanes(self) -> None:
-        loop = asyncio.get_running_loop()
+        await self._lane_port.accept()
+
+    async def watch_keys(self) -> None:
+        """The actor that reads the key file again. Polling sees a file that is swapped behind a link too."""
+        keys, complaint = self._settings.keys, ""
         while True:
-            connection, origin = await loop.sock_accept(self._lane_port)
-            if len(self._handshakes) >= _MOST_HANDSHAKES:
-                oldest = next(iter(self._handshakes))  # so that silent strangers cannot keep peers out
-                del self._handshakes[oldest]
-                oldest.cancel()
-            handshake = asyncio.create_task(self._admit(connection, origin[0]))
-            self._handshakes[handshake] = None
-            handshake.add_done_callback(lambda task: self._handshakes.pop(task, None))
+            await asyncio.sleep(REREAD_SECONDS)
+            try:
+                if await asyncio.to_thread(keys.reread):
+                    log.info("the cluster keys have changed", names=list(keys.by_name))
+                    self._lane_port.cut_retired()
+                complaint = ""
+            except ConfigError as error:
+                if complaint != str(error):
+                    log.warning("keeping the cluster keys", cause=(complaint := str(error)))
+
+    def status(self, links: list[str]) -> PeerStatus:
+        settings, lanes = self._settings, self._lane_port.lanes
+        return PeerStatus(
+            address=str(settings.advertise),
+            links=links,
+            inbound_lanes=len(lanes),
+            transport=settings.terms.transport,
+            encrypted=settings.terms.encrypt,
+            keys=list(settings.keys.by_name),
+            keys_in_use=sorted(set(lanes.values())),
+        )
 
     def close(self) -> None:
         self._opened.close()
-        for task in (*self._handshakes, *self._waits):
+        for task in self._waits:
             task.cancel()
-        for lane in self.lanes:
-            lane.cut()
-            lane.join()
+        self._lane_port.close()
 
     def _take_request(self, peer: bytes, data: bytes) -> None:
         try:
+            if not (key := self._settings.keys.with_public(self._router.sender)):
+                raise HandshakeError(f"{self._settings.advertise} has retired the cluster key of this link")
             request = _decode_request(data)
             if not isinstance(request, PushRequest):
-                self._reply(peer, self._answer(request))
+                self._reply(peer, self._answer(request, key))
             elif len(self._waits) < limits.MEETINGS:
                 self._waits.add(task := asyncio.create_task(self._answer_later(peer, request)))
                 task.add_done_callback(self._waits.discard)
@@ -133,15 +163,18 @@ class Listener:
             answer = reply(failure=Failure.of(error))
         self._reply(peer, answer)
 
-    def _answer(self, request: PeerRequest) -> Reply:
+    def _answer(self, request: PeerRequest, key: ClusterKey) -> Reply:
         match request:
             case Hello():
                 require_same_version(sender=VERSION, receiver=request.version)
+                self._settings.terms.require_of(request.terms)
                 if request.boot not in ("", self._offers.boot):
                     raise TicketError(
                         f"the ticket is from an earlier boot of the daemon at {self._settings.advertise}"
                     )
-                return Reply(request.id, boot=self._offers.boot)
+                return Reply(request.id, boot=self._offers.boot, proof=key.prove(request.challenge))
+            case OpenLane():
+                return Reply(request.id, lane_pass=self._lane_port.issue_pass(key))
             case ClaimOffer():
                 return Reply(request.id, grant=self._offers.grant(request.claim))
             case Renew():
@@ -151,22 +184,6 @@ class Listener:
             case Decline():
                 self._offers.decline(request.secret, request.reason)
         return Reply(request.id)
-
-    async def _admit(self, connection: socket.socket, origin: str) -> None:
-        with ExitStack() as refusal:
-            refusal.callback(connection.close)
-            try:
-                async with asyncio.timeout(self._settings.timeout):
-                    await wire.authenticate(connection, self._settings.key, self._offers.boot, dialling=False)
-                if len(self.lanes) >= limits.INBOUND_LANES:
-                    raise HandshakeError(f"{limits.INBOUND_LANES} lanes are open already")
-                wire.hand_to_thread(connection, self._settings.timeout, dialling=False)
-            except (OSError, HandshakeError) as error:
-                log.warning("lane refused", origin=origin, cause=repr(error))
-                return
-            refusal.pop_all()
-        work = partial(serve_slices, self._offers.reading)
-        self.lanes.add(Lane(connection, work, on_end=lambda lane, _: self.lanes.discard(lane)))
 
 
 def _bounded(seconds: float) -> float:

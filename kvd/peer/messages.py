@@ -1,22 +1,56 @@
 """The messages between daemons."""
 
+from typing import Literal
+
 import msgspec
 
 from kvd.memory.plan import Order
 from kvd.protocol.claims import Claim, Grant, Progress, Read
 from kvd.protocol.codec import Numbered
-from kvd.protocol.errors import Failure
+from kvd.protocol.errors import Failure, HandshakeError
 from kvd.protocol.spec import Seat
 from kvd.protocol.ticket import Ticket, TransferId
+
+TransportName = Literal["tcp", "nixl"]
+PASSWORD_BYTES = 32
 
 # The control link
 
 
+class Terms(msgspec.Struct, frozen=True):
+    """The settings in which two daemons must agree. Neither ever gives way to the other."""
+
+    transport: str
+    encrypt: bool
+
+    def require_of(self, receiver: "Terms | None") -> None:
+        if receiver is None:
+            raise HandshakeError("the receiver's kvd is too old to encrypt or check its lanes: upgrade it")
+        for key in self.__struct_fields__:
+            ours, theirs = (msgspec.json.encode(getattr(terms, key)).decode() for terms in (self, receiver))
+            if ours != theirs:
+                raise HandshakeError(f"peer.{key} differs: the sender has {ours}, the receiver has {theirs}")
+
+
+class LanePass(msgspec.Struct, frozen=True):
+    """Opens one lane, once. All of it is random."""
+
+    password: bytes
+    response: bytes
+    keys: tuple[bytes | None, bytes | None]  # seal what the dialler and the listener send; None in the clear
+
+
 class Hello(Numbered, frozen=True):
-    """The first message. Its form never changes, so that any two versions can tell that they differ."""
+    """The first message. It only ever gains fields, so that any two versions can tell that they differ."""
 
     version: int
     boot: str  # the one that the dialler's ticket names, or empty if any will do
+    terms: Terms | None = None
+    challenge: bytes = b""  # for the listener to sign with the link's cluster key
+
+
+class OpenLane(Numbered, frozen=True):
+    pass
 
 
 class ClaimOffer(Numbered, frozen=True):
@@ -61,7 +95,7 @@ class CallOff(Numbered, frozen=True):
 
 
 PushRequest = AwaitProgress | Post | Collect | CallOff
-PeerRequest = Hello | ClaimOffer | Finish | Renew | Decline | PushRequest
+PeerRequest = Hello | OpenLane | ClaimOffer | Finish | Renew | Decline | PushRequest
 UNANSWERED = 0  # the id of a request whose sender waits for no reply
 
 
@@ -72,6 +106,8 @@ class Reply(Numbered, frozen=True, omit_defaults=True):
     boot: str = ""
     progress: list[Progress] = msgspec.field(default_factory=list)
     ticket: Ticket | None = None
+    proof: bytes = b""
+    lane_pass: LanePass | None = None
 
 
 # The lanes

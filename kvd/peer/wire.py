@@ -1,159 +1,126 @@
-"""What travels on a lane.
+"""What travels on an open lane: records, each a header, a body of KV or of one message, and a tag.
 
-First each side proves that it has the cluster key. Then the dialler sends reads and gets one frame for each,
-in order: KV bytes, or a failure. The kernel gathers and scatters those straight from and to host arenas.
-A GPU's pass through the thread's stage.
+Long runs in host memory are sealed and opened where they lie. Short ones, and a GPU's, pass through the
+thread's stage. The bytes on the lane are the same, so each end chooses for itself.
 """
 
-import asyncio
-import hmac
-import secrets
 import socket
 import struct
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from kvd.memory import libc
 from kvd.memory.plan import End, Order, runs
 from kvd.memory.staging import Piece, own_stage
-from kvd.peer.keys import ClusterKey
+from kvd.peer.seals import BATCH_BYTES, TAG_BYTES, Batch, Seal
 from kvd.protocol import limits
 from kvd.protocol.codec import encode
-from kvd.protocol.errors import HandshakeError, KvdError
+from kvd.protocol.errors import KvdError
 
 _HEADER = struct.Struct("!?Q")  # whether KV follows rather than a message, and how many bytes
-_NONCE_BYTES = _PROOF_BYTES = 32
-_MIN_RTT = struct.Struct("148xI")  # tcpi_min_rtt in struct tcp_info
-_SHORT_LINK_MICROSECONDS = 100
-KEEPALIVE_SECONDS = 30
-LARGEST_SLICE = 8 << 20
+_MORE, _WAITALL = int(socket.MSG_MORE), int(socket.MSG_WAITALL)
+SHORTEST_RUN = 4 << 10  # below which a call for each run costs more than a copy through the stage
 
 
-async def authenticate(lane: socket.socket, key: ClusterKey, boot: str, *, dialling: bool) -> None:
-    """`boot` is the listener's, so that a lane cannot be led to another daemon than its link."""
-    loop = asyncio.get_running_loop()
+class Wire:
+    """One end of a lane, for one thread. After any OSError it is out of step, and must be closed."""
 
-    async def receive(nbytes: int) -> bytes:
-        data = b""
-        while len(data) < nbytes:
-            if not (more := await loop.sock_recv(lane, nbytes - len(data))):
-                raise ConnectionError("the lane was closed during its handshake")
-            data += more
-        return data
+    def __init__(self, connection: socket.socket, outgoing: Seal, incoming: Seal) -> None:
+        self.connection = connection
+        self._outgoing, self._incoming = outgoing, incoming
 
-    own = secrets.token_bytes(_NONCE_BYTES)
-    await loop.sock_sendall(lane, own)
-    other = await receive(_NONCE_BYTES)
-    transcript = (own + other if dialling else other + own) + boot.encode()
-    dialler, listener = key.sign(b"lane dialler" + transcript), key.sign(b"lane listener" + transcript)
-    if dialling:
-        await loop.sock_sendall(lane, dialler)
-    if not hmac.compare_digest(await receive(_PROOF_BYTES), listener if dialling else dialler):
-        raise HandshakeError("the other end of the lane does not have the cluster key")
-    if not dialling:
-        await loop.sock_sendall(lane, listener)
+    def send_message(self, message: object) -> None:
+        data = memoryview(encode(message))
+        record = bytearray(_HEADER.pack(False, len(data)))
+        self._outgoing.begin(bytes(record), sending=True)
+        for batch in _batches(data, [0], len(data)):
+            record += b"".join(self._outgoing.seal(batch))
+        self.connection.sendall(record + self._outgoing.tag())
 
-
-def hand_to_thread(lane: socket.socket, stall_seconds: float, *, dialling: bool) -> None:
-    lane.setblocking(True)
-    lane.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    lane.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    lane.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, KEEPALIVE_SECONDS)
-    limit = struct.pack("ll", *divmod(int(stall_seconds * 1e6), 10**6))
-    lane.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
-    if dialling:  # the listener may wait for a read for ever: it holds no blocks meanwhile
-        lane.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
-    else:
-        _tune_short_link(lane)
-
-
-def _tune_short_link(lane: socket.socket) -> None:
-    """On a long link the kernel knows best. On a short one, the processor is the limit."""
-    (rtt,) = _MIN_RTT.unpack(lane.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _MIN_RTT.size))
-    if rtt > _SHORT_LINK_MICROSECONDS:
-        return
-    # A sender that runs far ahead pushes its bytes out of the processor's cache before they leave.
-    lane.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 512 << 10)
-    # BBR paces with timers, which costs a sixth of the speed. Every kernel allows Reno by default.
-    if lane.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).startswith(b"bbr"):
-        with suppress(PermissionError):
-            lane.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
-
-
-def send_message(lane: socket.socket, message: object) -> None:
-    data = encode(message)
-    lane.sendall(_HEADER.pack(False, len(data)) + data)
-
-
-def send_kv(lane: socket.socket, source: End, order: Order) -> None:
-    lane.sendall(_HEADER.pack(True, source.nbytes), socket.MSG_MORE)
-    if source.arena.on_host:
-        _move(libc.sendmsg, socket.MSG_NOSIGNAL, lane, source, order)
-    else:
-        send_staged(lane, source, order)
-
-
-def send_staged(lane: socket.socket, source: End, order: Order) -> None:
-    """The body of a KV frame, the same bytes as the kernel would gather."""
-    try:
-        own_stage().read(source, order, lambda piece: lane.sendall(piece.data, socket.MSG_NOSIGNAL))
-    except KvdError as error:  # a refusal sent now would be taken for KV, so the lane must end
-        raise ConnectionError(f"a frame broke off: {error}") from error
-
-
-def receive(lane: socket.socket, target: End | None = None) -> bytes | None:
-    """The next frame: a message is returned, KV goes into `target`."""
-    is_kv, nbytes = _HEADER.unpack(_receive_exactly(lane, _HEADER.size))
-    if not is_kv and nbytes <= limits.SMALL_MESSAGE_BYTES:
-        return _receive_exactly(lane, nbytes)
-    if not is_kv or target is None or nbytes != target.nbytes:
-        raise ConnectionError(f"an unexpected frame of {nbytes} bytes")
-    if target.arena.on_host:
-        _move(libc.recvmsg, socket.MSG_WAITALL, lane, target, target.order)
-    else:
-        receive_staged(lane, target)
-    return None
-
-
-def receive_staged(lane: socket.socket, target: End) -> None:
-    def fill(piece: Piece) -> None:
-        unfilled = piece.data
-        while unfilled:
-            if not (count := lane.recv_into(unfilled, 0, socket.MSG_WAITALL)):
-                raise ConnectionError("the lane was closed")
-            unfilled = unfilled[count:]
-
-    own_stage().write(target, target.order, fill)
-
-
-def _receive_exactly(lane: socket.socket, nbytes: int) -> bytes:
-    data = b""
-    while len(data) < nbytes:
-        if not (more := lane.recv(nbytes - len(data))):
-            raise ConnectionError("the lane was closed")
-        data += more
-    return data
-
-
-def _move(call: Callable[..., int], flags: int, lane: socket.socket, end: End, order: Order) -> None:
-    """The iovecs are one array, so there is no Python object for each run."""
-    offsets, length = runs(end, order)
-    vectors = np.empty((len(offsets), 2), np.int64)
-    vectors[:, 0], vectors[:, 1] = offsets + end.arena.address, length
-    first_vector, header = vectors.ctypes.data, libc.MessageHeader()
-    moved, total = 0, len(offsets) * length
-    while moved < total:
-        index, done = divmod(moved, length)
-        if done:
-            vectors[index] = end.arena.address + offsets[index] + done, length - done
-        header.vectors = first_vector + index * vectors.strides[0]
-        header.vector_count = min(len(offsets) - index, libc.IOV_MAX)
+    def send_kv(self, source: End, order: Order) -> None:
+        header = _HEADER.pack(True, source.nbytes)
+        self._outgoing.begin(header, sending=True)
+        self.connection.sendall(header, _MORE)
         try:
-            count = call(lane.fileno(), header, flags)
-        except InterruptedError:
-            continue
-        if not count:
-            raise ConnectionError("the lane was closed")
-        moved += count
+            _in_batches(source, order, own_stage().read, self._send)
+        except KvdError as error:  # a refusal sent now would be taken for KV, so the lane must end
+            raise ConnectionError(f"a record broke off: {error}") from error
+        self.connection.sendall(self._outgoing.tag())
+
+    def receive(self, target: End | None = None, most: int = limits.SMALL_MESSAGE_BYTES) -> bytes | None:
+        """The next record: a message of up to `most` bytes is returned, KV goes into `target`."""
+        header = self._receive_exactly(_HEADER.size)
+        is_kv, nbytes = _HEADER.unpack(header)
+        self._incoming.begin(header, sending=False)
+        message = None
+        if is_kv and target is not None and nbytes == target.nbytes:
+            _in_batches(target, target.order, own_stage().write, self._receive)
+        elif not is_kv and 0 < nbytes <= most:
+            message = memoryview(bytearray(nbytes))
+            for batch in _batches(message, [0], nbytes):
+                self._receive(batch)
+        else:
+            raise ConnectionError(f"an unexpected record of {nbytes} bytes")
+        if not self._incoming.matches(self._receive_exactly(TAG_BYTES)):
+            raise ConnectionError("a record was changed on its way")
+        return None if message is None else bytes(message)
+
+    def _send(self, batch: Batch) -> None:
+        unsent = self._outgoing.seal(batch)
+        while unsent:
+            unsent = _after(unsent, self.connection.sendmsg(unsent, (), _MORE))
+
+    def _receive(self, batch: Batch) -> None:
+        self._fill(self._incoming.landing(batch))
+        self._incoming.open(batch)
+
+    def _receive_exactly(self, nbytes: int) -> bytes:
+        self._fill([data := memoryview(bytearray(nbytes))])
+        return bytes(data)
+
+    def _fill(self, unfilled: Batch) -> None:
+        while unfilled:
+            if not (count := self.connection.recvmsg_into(unfilled, 0, _WAITALL)[0]):
+                raise ConnectionError("the lane was closed")
+            unfilled = _after(unfilled, count)
+
+
+def _in_batches(
+    end: End,
+    order: Order,
+    stage: Callable[[End, Order, Callable[[Piece], None]], None],
+    move: Callable[[Batch], None],
+) -> None:
+    def move_runs(memory: memoryview, offsets: list[int], length: int) -> None:
+        for batch in _batches(memory.cast("B"), offsets, length):
+            move(batch)
+
+    if end.arena.on_host and run_length(end, order) >= SHORTEST_RUN:
+        offsets, length = runs(end, order)
+        move_runs(np.asarray(end.arena).data, offsets.tolist(), length)
+    else:
+        stage(end, order, lambda piece: move_runs(piece.data, [0], piece.staged.nbytes))
+
+
+def run_length(end: End, order: Order) -> int:
+    return runs(end.part(0, 0), order)[1]
+
+
+def _batches(memory: memoryview, offsets: list[int], length: int) -> Iterator[Batch]:
+    if each := BATCH_BYTES // length:
+        for first in range(0, len(offsets), each):
+            yield [memory[offset : offset + length] for offset in offsets[first : first + each]]
+    else:
+        for offset in offsets:
+            for start in range(offset, offset + length, BATCH_BYTES):
+                yield [memory[start : min(start + BATCH_BYTES, offset + length)]]
+
+
+def _after(batch: Batch, nbytes: int) -> Batch:
+    if nbytes == sum(map(len, batch)):
+        return []
+    whole = 0
+    while nbytes >= len(batch[whole]):
+        nbytes -= len(batch[whole])
+        whole += 1
+    return [batch[whole][nbytes:], *batch[whole + 1 :]]

@@ -1,0 +1,121 @@
+"""A NIXL agent on the UCX back end. This is the only importer of NIXL, which takes no torch to import."""
+
+import secrets
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+from nixl_cu12 import _bindings  # the class above them fixes a progress thread that spins for ever
+from numpy.typing import NDArray
+
+from kvd.memory.arena import Arena
+
+nixl: Any = _bindings
+_IDLE_POLL_MICROSECONDS = 100_000  # of the progress thread, which UCX's events wake sooner
+
+
+class Runs(NamedTuple):
+    """Equally long runs of one registered arena."""
+
+    addresses: NDArray[np.int64]
+    length: int
+    gpu: int | None  # its ordinal in the owner's process
+
+    def descriptors(self, length: int) -> Any:
+        """`length` divides the runs' own."""
+        starts = (self.addresses[:, None] + np.arange(0, self.length, length)).ravel()
+        rows = np.empty((len(starts), 3), np.uint64)
+        rows[:, 0], rows[:, 1], rows[:, 2] = starts, length, self.gpu or 0
+        return nixl.nixlXferDList(_segment(self.gpu), rows)
+
+
+class Agent:
+    """NIXL cannot cancel a READ. Only closing an agent ends all access to and from its memory."""
+
+    def __init__(self, *, serving: bool) -> None:
+        config = nixl.nixlAgentConfig()
+        config.useProgThread, config.pthrDelay = serving, _IDLE_POLL_MICROSECONDS
+        config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT
+        self._lock = threading.RLock()  # whichever thread drops an arena deregisters it
+        self._registered: weakref.WeakKeyDictionary[Arena, weakref.finalize[Any, Any]]
+        self._registered = weakref.WeakKeyDictionary()
+        self._changed = False
+        self._remote: str | None = None
+        with _as_os_errors():
+            self._agent = nixl.nixlAgent(secrets.token_hex(16), config)
+            self._agent.createBackend("UCX", {})
+
+    def register(self, arena: Arena) -> None:
+        """For as long as the arena lives."""
+        if arena in self._registered:
+            return
+        gpu = gpu_of(arena)
+        region = nixl.nixlRegDList(_segment(gpu), [(arena.address, arena.nbytes, gpu or 0, "")])
+        with self._lock, _as_os_errors(), context_of(arena):
+            self._agent.registerMem(region, [])
+            self._registered[arena] = weakref.finalize(arena, self._deregister, region)
+            self._changed = True
+
+    def news(self) -> bytes | None:
+        """The metadata that a reader needs, if more has been registered since it was last asked for."""
+        with self._lock, _as_os_errors():
+            changed, self._changed = self._changed, False
+            return bytes(self._agent.getLocalMD()) if changed else None
+
+    def meet(self, metadata: bytes) -> None:
+        with self._lock, _as_os_errors():
+            if self._remote:  # a new arena may lie where an old one did
+                self._agent.invalidateRemoteMD(self._remote)
+            self._remote = self._agent.loadRemoteMD(metadata)
+
+    def read(self, local: Any, remote: Any, keep_waiting: Callable[[], None]) -> None:
+        """If this raises, the READ may go on until the agent is closed."""
+        with _as_os_errors():
+            request = self._agent.createXferReq(nixl.NIXL_READ, local, remote, self._remote, "", [])
+            try:
+                status = self._agent.postXferReq(request, "")
+                while status == nixl.NIXL_IN_PROG:
+                    keep_waiting()
+                    status = self._agent.getXferStatus(request)
+            finally:
+                self._agent.releaseXferReq(request)
+        if status != nixl.NIXL_SUCCESS:
+            raise ConnectionError(f"NIXL: {status}")
+
+    def close(self) -> None:
+        with self._lock:
+            for finalizer in list(self._registered.values()):
+                finalizer.detach()
+            self._agent = None  # its only reference: this closes its connections and deregisters
+
+    def _deregister(self, region: Any) -> None:
+        with self._lock:
+            if self._agent:
+                self._agent.deregisterMem(region, [])
+
+
+def gpu_of(arena: Arena) -> int | None:
+    return None if arena.on_host else int(cast(Any, arena).mapping.gpu.ordinal)
+
+
+def context_of(arena: Arena) -> AbstractContextManager[object]:
+    """UCX asks the calling thread's CUDA context about a GPU's memory."""
+    return nullcontext() if arena.on_host else cast(Any, arena).mapping.gpu
+
+
+def _segment(gpu: int | None) -> Any:
+    return nixl.DRAM_SEG if gpu is None else nixl.VRAM_SEG
+
+
+@contextmanager
+def _as_os_errors() -> Iterator[None]:
+    """NIXL's errors have no common base."""
+    try:
+        yield
+    except OSError:
+        raise
+    except Exception as error:
+        raise ConnectionError(f"NIXL: {error}") from None

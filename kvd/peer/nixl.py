@@ -1,0 +1,146 @@
+"""Slices over NIXL. The lane carries only the words around each READ:
+
+1. The sender holds the slice's blocks, and says where they lie.
+2. The receiver READs them, and says when it has.
+3. The sender confirms that the lease stood all along, or refuses. Only then are the bytes delivered.
+
+Each end of a lane has an agent of its own, and closes it before it lets go of a slice that went wrong. So no
+READ outlasts its slice, though NIXL can cancel none.
+"""
+
+import math
+import select
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from typing import Annotated, ClassVar
+
+import msgspec
+import numpy as np
+
+from kvd.memory.host import SparseArena
+from kvd.memory.movers import copy
+from kvd.memory.plan import End, Order, runs
+from kvd.memory.staging import own_stage
+from kvd.peer.agent import Agent, Runs, context_of, gpu_of
+from kvd.peer.wire import SHORTEST_RUN, Wire, run_length
+from kvd.protocol.codec import Decoder
+
+_LARGEST_MESSAGE = 1 << 20
+
+
+class Location(msgspec.Struct, frozen=True, tag=True):
+    addresses: bytes  # little-endian, 64 bits each
+    length: Annotated[int, msgspec.Meta(ge=1)]
+    gpu: int | None
+    metadata: bytes | None  # of the sender's agent, when it has changed
+
+
+class Done(msgspec.Struct, frozen=True, tag=True):
+    """From the receiver: it has read. From the sender: the lease stood."""
+
+
+class _Answer(msgspec.Struct):
+    type: str = ""  # a refusal has none
+
+
+_decode_answer, _decode_location = Decoder[_Answer](_Answer), Decoder[Location](Location)
+
+
+class Nixl:
+    most_lanes: ClassVar = 1  # each would register the arenas anew
+    slice_bytes: ClassVar = 64 << 20, 64 << 20
+    reads_in_flight: ClassVar = 1
+
+    def __init__(self, wire: Wire, timeout: float) -> None:
+        self._wire = wire
+        self._timeout = timeout
+        self._agent: Agent | None = None
+        self._lane = select.poll()
+        self._lane.register(wire.connection, select.POLLIN)
+
+    @staticmethod
+    def try_out() -> None:
+        with closing(Agent(serving=False)):
+            pass
+
+    def send(self, source: End, order: Order, require_lease: Callable[[], None]) -> None:
+        if (exposed := _exposed(source, order)) is not source:
+            copy(source, exposed)
+        with self._using_agent(serving=True) as agent:
+            addresses, length, gpu = _registered(agent, exposed, order)
+            self._wire.send_message(Location(addresses.astype("<i8").tobytes(), length, gpu, agent.news()))
+            if not self._lane.poll(self._timeout * 1000):
+                raise TimeoutError("the receiver stalled for longer than peer.timeout")
+            if _decode_answer(self._next_message()).type != Done.__name__:
+                raise ConnectionError("the receiver did not end its READ")
+        require_lease()
+        self._wire.send_message(Done())
+
+    def receive(self, target: End) -> bytes | None:
+        if not _decode_answer(message := self._next_message()).type:
+            return message
+        exposed = _exposed(target, target.order)
+        with self._using_agent(serving=False) as agent, context_of(exposed.arena):
+            self._read(agent, _decode_location(message), _registered(agent, exposed, target.order))
+        self._wire.send_message(Done())
+        if _decode_answer(message := self._next_message()).type != Done.__name__:
+            return message
+        if exposed is not target:
+            copy(exposed, target)
+        return None
+
+    def close(self) -> None:
+        if self._agent:
+            self._agent.close()
+
+    def _read(self, agent: Agent, location: Location, local: Runs) -> None:
+        remote = Runs(np.frombuffer(location.addresses, "<i8"), location.length, location.gpu)
+        if len(remote.addresses) * remote.length != len(local.addresses) * local.length:
+            raise ConnectionError("the sender located a slice of another size")
+        if location.metadata:
+            agent.meet(location.metadata)
+        length, deadline = math.gcd(local.length, remote.length), time.monotonic() + self._timeout
+
+        def keep_waiting() -> None:
+            if self._lane.poll(0):  # the sender is silent during a READ
+                raise ConnectionError("the lane was closed")
+            if time.monotonic() > deadline:
+                raise TimeoutError("a READ stalled for longer than peer.timeout")
+
+        agent.read(local.descriptors(length), remote.descriptors(length), keep_waiting)
+
+    def _next_message(self) -> bytes:
+        return self._wire.receive(most=_LARGEST_MESSAGE) or b""
+
+    @contextmanager
+    def _using_agent(self, *, serving: bool) -> Iterator[Agent]:
+        self._agent = self._agent or Agent(serving=serving)
+        try:
+            yield self._agent
+        except Exception as error:
+            self.close()
+            raise ConnectionError(str(error)) from error
+
+
+def _exposed(end: End, order: Order) -> End:
+    """The end itself, or room for it in the thread's buffer.
+
+    Short runs would each cost a READ. The store's memory has holes, which registering would fill.
+    """
+    if run_length(end, order) >= SHORTEST_RUN and not isinstance(end.arena, SparseArena):
+        return end
+    layers, heads, _ = end.shape
+    layout = msgspec.structs.replace(
+        end.layout, layers=layers, blocks=len(end.blocks), heads=heads, strides=None, offset=0
+    ).in_order("B" + "".join("LHN"[axis] for axis in order) + "C")
+    buffer = own_stage().buffer(Nixl, layout.nbytes)
+    return End(buffer, layout, np.arange(len(end.blocks)), (0, layers), (0, heads))
+
+
+def _registered(agent: Agent, end: End, order: Order) -> Runs:
+    agent.register(end.arena)
+    offsets, length = runs(end, order)
+    if (np.diff(offsets) == length).all():
+        offsets, length = offsets[:1], end.nbytes
+    return Runs(offsets + end.arena.address, length, gpu_of(end.arena))
