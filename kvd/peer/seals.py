@@ -7,6 +7,7 @@ before its tag is checked, and counts as delivered only afterwards.
 
 import hmac
 import itertools
+from collections.abc import Callable
 from typing import Protocol
 
 import xxhash
@@ -16,8 +17,9 @@ from cryptography.hazmat.primitives.ciphers import AEADCipherContext, Cipher, al
 from cryptography.hazmat.primitives.kdf.hkdf import HKDFExpand
 
 Batch = list[memoryview]  # at most BATCH_BYTES together
+Move = Callable[[Batch], None]  # sends all of a batch, or fills it
 
-BATCH_BYTES = 256 << 10
+BATCH_BYTES = 1 << 20
 KEY_BYTES = TAG_BYTES = 16
 _BYTES_PER_KEY = 64 << 30  # well within what TLS 1.3 allows one key (RFC 8446, 5.5)
 
@@ -26,17 +28,12 @@ class Seal(Protocol):
     def begin(self, header: bytes, *, sending: bool) -> None:
         """Start the next record."""
 
-    def seal(self, batch: Batch) -> Batch:
-        """What to send for these bytes. Good until the next call."""
+    def send(self, batch: Batch, transmit: Move) -> None: ...
 
     def tag(self) -> bytes:
         """End a record that is sent."""
 
-    def landing(self, batch: Batch) -> Batch:
-        """Where to receive what was sent for these bytes."""
-
-    def open(self, batch: Batch) -> None:
-        """Fill the batch from its landing."""
+    def receive(self, batch: Batch, fill: Move) -> None: ...
 
     def matches(self, tag: bytes) -> bool:
         """End a record that is received."""
@@ -51,17 +48,14 @@ class Checksum:
     def begin(self, header: bytes, *, sending: bool) -> None:
         self._hash = xxhash.xxh3_128(next(self._numbers).to_bytes(8) + header)
 
-    def seal(self, batch: Batch) -> Batch:
-        self.open(batch)
-        return batch
+    def send(self, batch: Batch, transmit: Move) -> None:
+        self.receive(batch, transmit)
 
     def tag(self) -> bytes:
         return self._hash.digest()
 
-    def landing(self, batch: Batch) -> Batch:
-        return batch
-
-    def open(self, batch: Batch) -> None:
+    def receive(self, batch: Batch, fill: Move) -> None:
+        fill(batch)  # first, so that the kernel's copy has brought the bytes into the cache
         update = self._hash.update
         for run in batch:
             update(run)
@@ -91,21 +85,19 @@ class Gcm:
         context: AEADCipherContext = self._encryptor if sending else self._decryptor
         context.authenticate_additional_data(header)
 
-    def seal(self, batch: Batch) -> Batch:
+    def send(self, batch: Batch, transmit: Move) -> None:
         buffer, encrypt, done = self._buffer, self._encryptor.update_into, 0
         for run in batch:
             done += encrypt(run, buffer[done:])
         self._bytes_left -= done
-        return [buffer[:done]]
+        transmit([buffer[:done]])
 
     def tag(self) -> bytes:
         self._encryptor.finalize()
         return self._encryptor.tag
 
-    def landing(self, batch: Batch) -> Batch:
-        return [self._buffer[: sum(map(len, batch))]]
-
-    def open(self, batch: Batch) -> None:
+    def receive(self, batch: Batch, fill: Move) -> None:
+        fill([self._buffer[: sum(map(len, batch))]])
         buffer, decrypt, done = self._buffer, self._decryptor.update_into, 0
         for run in batch:
             done += decrypt(buffer[done : done + len(run)], run)

@@ -12,7 +12,7 @@ import numpy as np
 
 from kvd.memory.plan import End, Order, runs
 from kvd.memory.staging import Piece, own_stage
-from kvd.peer.seals import BATCH_BYTES, TAG_BYTES, Batch, Seal
+from kvd.peer.seals import BATCH_BYTES, TAG_BYTES, Batch, Move, Seal
 from kvd.protocol import limits
 from kvd.protocol.codec import encode
 from kvd.protocol.errors import KvdError
@@ -34,7 +34,7 @@ class Wire:
         record = bytearray(_HEADER.pack(False, len(data)))
         self._outgoing.begin(bytes(record), sending=True)
         for batch in _batches(data, [0], len(data)):
-            record += b"".join(self._outgoing.seal(batch))
+            self._outgoing.send(batch, lambda sealed: record.extend(b"".join(sealed)))
         self.connection.sendall(record + self._outgoing.tag())
 
     def send_kv(self, source: End, order: Order) -> None:
@@ -66,13 +66,14 @@ class Wire:
         return None if message is None else bytes(message)
 
     def _send(self, batch: Batch) -> None:
-        unsent = self._outgoing.seal(batch)
+        self._outgoing.send(batch, self._transmit)
+
+    def _transmit(self, unsent: Batch) -> None:
         while unsent:
             unsent = _after(unsent, self.connection.sendmsg(unsent, (), _MORE))
 
     def _receive(self, batch: Batch) -> None:
-        self._fill(self._incoming.landing(batch))
-        self._incoming.open(batch)
+        self._incoming.receive(batch, self._fill)
 
     def _receive_exactly(self, nbytes: int) -> bytes:
         self._fill([data := memoryview(bytearray(nbytes))])
@@ -89,7 +90,7 @@ def _in_batches(
     end: End,
     order: Order,
     stage: Callable[[End, Order, Callable[[Piece], None]], None],
-    move: Callable[[Batch], None],
+    move: Move,
 ) -> None:
     def move_runs(memory: memoryview, offsets: list[int], length: int) -> None:
         for batch in _batches(memory.cast("B"), offsets, length):
