@@ -14,7 +14,8 @@ class Relay:
             pass
         self.address = f"127.0.0.1:{port}"
         self.lane_bytes = 0
-        self._limit = math.inf
+        self.seen = None  # a list here collects all that passes, on both ports and both ways
+        self._limit = self._flip_at = math.inf
         self._valve = threading.Condition()
         self._sockets = [socket.create_server(("127.0.0.1", port + lanes)) for lanes in (0, 1)]
         for lanes, listener in enumerate(self._sockets.copy()):
@@ -24,6 +25,9 @@ class Relay:
         with self._valve:
             self._limit = self.lane_bytes + nbytes
             self._valve.notify_all()
+
+    def flip_a_bit_after(self, nbytes):
+        self._flip_at = self.lane_bytes + nbytes
 
     def resume(self):
         self.stop_after(math.inf)
@@ -40,7 +44,12 @@ class Relay:
 
     def _accept(self, listener, port, metered):
         while True:
-            near, far = listener.accept()[0], socket.create_connection(("127.0.0.1", port))
+            near = listener.accept()[0]
+            try:
+                far = socket.create_connection(("127.0.0.1", port))
+            except ConnectionRefusedError:
+                _drop(near)
+                continue
             self._sockets += near, far
             _in_background(self._forward, near, far, False)
             _in_background(self._forward, far, near, metered)
@@ -51,7 +60,11 @@ class Relay:
                 if metered:
                     with self._valve:
                         self._valve.wait_for(lambda: not self.stopped)
+                        if 0 <= (at := self._flip_at - self.lane_bytes) < len(data):
+                            data = data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
                         self.lane_bytes += len(data)
+                if self.seen is not None:
+                    self.seen.append(data)
                 target.sendall(data)
         target.shutdown(socket.SHUT_RDWR)
 

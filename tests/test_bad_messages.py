@@ -14,8 +14,11 @@ import zmq
 from kvd import DaemonDeadError, HandshakeError
 from kvd.client.calls import Call
 from kvd.client.connection import Connection
-from kvd.peer.keys import ClusterKey
-from kvd.peer.messages import ClaimOffer, Hello, LaneRead, Reply
+from kvd.peer import opening
+from kvd.peer.keys import Keyring
+from kvd.peer.messages import ClaimOffer, Hello, LaneRead, OpenLane, Reply, Terms
+from kvd.peer.seals import Gcm
+from kvd.peer.wire import Wire
 from kvd.protocol.address import Address
 from kvd.protocol.claims import Claim, Read
 from kvd.protocol.codec import encode
@@ -24,6 +27,7 @@ from kvd.protocol.messages import VERSION, Adopt, Offer, Pull
 from kvd.protocol.paths import Sockets
 from kvd.protocol.spec import CacheSpec
 from kvd.protocol.ticket import parse_ticket
+from tests.ends import noise, whole
 from tests.support import LAYOUT, eventually, holds, offered
 
 SPEC = CacheSpec(LAYOUT, "m", {}, 0, 1, LAYOUT.heads)
@@ -145,7 +149,7 @@ def ask(link, request):
 
 
 def test_a_peer_of_another_version_is_told_both(context, daemon, key_file):
-    link = dial(context, daemon, ClusterKey(key_file))
+    link = dial(context, daemon, Keyring(key_file).newest)
     for data in NONSENSE:
         link.send(data)
     failure = ask(link, Hello(1, VERSION + 1, daemon.status().boot)).failure
@@ -153,40 +157,50 @@ def test_a_peer_of_another_version_is_told_both(context, daemon, key_file):
     assert f"the sender has {VERSION}, the receiver has {VERSION + 1}" in failure.message
 
 
+def test_a_peer_from_before_encryption_is_told_to_upgrade(context, daemon, key_file):
+    hello = {"type": "Hello", "id": 1, "version": VERSION, "boot": ""}
+    failure = ask(dial(context, daemon, Keyring(key_file).newest), hello).failure
+    assert failure.kind == "HandshakeError"
+    assert "too old to encrypt" in failure.message
+
+
 def test_the_public_key_alone_opens_no_link(context, daemon, key_file):
-    link = dial(context, daemon, ClusterKey(key_file), own_keys=zmq.curve_keypair())
-    link.send(encode(Hello(1, VERSION, daemon.status().boot)))
+    link = dial(context, daemon, Keyring(key_file).newest, own_keys=zmq.curve_keypair())
+    link.send(encode(Hello(1, VERSION, daemon.status().boot, Terms("tcp", True))))
     assert not link.poll(500)
 
 
-def open_lane(daemon, prove):
-    status = daemon.status()
-    lane = socket.create_connection(Address.parse(status.peer.address).lanes)
-    transcript = bytes(32) + lane.recv(32, socket.MSG_WAITALL) + status.boot.encode()
-    lane.sendall(bytes(32) + prove(b"lane dialler" + transcript))
+def open_lane(daemon, password):
+    lane = socket.create_connection(Address.parse(daemon.status().peer.address).lanes)
+    lane.sendall(opening.OPENING.pack(opening.ENTER, password))
     return lane, lane.recv(32, socket.MSG_WAITALL)
 
 
-def test_a_lane_without_the_key_is_closed(daemon):
-    lane, proof = open_lane(daemon, prove=lambda _: bytes(32))
-    lane.close()
-    assert proof == b""
+def test_a_lane_needs_a_pass_which_is_good_once_and_has_keys_of_its_own(context, daemon, key_file):
+    link = dial(context, daemon, Keyring(key_file).newest)
+    first, second = (ask(link, OpenLane(1)).lane_pass for _ in range(2))
+    assert len({*first.keys, *second.keys}) == 4
+    for password, expected in ((bytes(32), b""), (first.password, first.response), (first.password, b"")):
+        lane, response = open_lane(daemon, password)
+        lane.close()
+        assert response == expected
 
 
 def test_a_lane_gives_nothing_outside_its_claim(allocate, context, daemon, key_file):
-    key, sender = ClusterKey(key_file), allocate()
+    key, sender = Keyring(key_file).newest, allocate()
     (shard,) = parse_ticket(ticket := offered(sender, [1, 2])).shards
     claim = Claim("token", shard.secret, (shard.generation,), SPEC.meaning, b"", 2, 0, 1)
-    assert ask(dial(context, daemon, key), ClaimOffer(1, claim)).grant
-    lane, _ = open_lane(daemon, key.sign)
+    link = dial(context, daemon, key)
+    assert ask(link, ClaimOffer(1, claim)).grant
+    lane_pass = ask(link, OpenLane(2)).lane_pass
+    lane, _ = open_lane(daemon, lane_pass.password)
+    wire, target = Wire(lane, *map(Gcm, lane_pass.keys)), whole(noise(LAYOUT.nbytes), LAYOUT, [0, 1])
     good = Read("token", 0, (0, 2), (0, 3), (0, 4))
 
     def read(**changes):
-        data = encode(LaneRead(msgspec.structs.replace(good, **changes), (0, 1, 2)))
-        lane.sendall(struct.pack("!?Q", False, len(data)) + data)
-        is_kv, nbytes = struct.unpack("!?Q", lane.recv(9, socket.MSG_WAITALL))
-        data = lane.recv(nbytes, socket.MSG_WAITALL)
-        return data if is_kv else msgspec.msgpack.decode(data, type=Failure)
+        wire.send_message(LaneRead(msgspec.structs.replace(good, **changes), (0, 1, 2)))
+        refusal = wire.receive(target)
+        return refusal and msgspec.msgpack.decode(refusal, type=Failure)
 
     with lane:
         for changes in (
@@ -199,7 +213,7 @@ def test_a_lane_gives_nothing_outside_its_claim(allocate, context, daemon, key_f
             ),
         ):
             assert isinstance(read(**changes), Failure), changes
-        assert len(read()) == 2 * LAYOUT.block_bytes
+        assert read() is None
         lane.sendall(struct.pack("!?Q", False, 2**40))
         assert lane.recv(1) == b""
     sender.abort(ticket)

@@ -87,7 +87,7 @@ def test_too_long_a_path_is_named(tmp_path):
 def test_a_taken_port_is_named(key_file, stack, taken):
     port = free_port_pair()
     stack.enter_context(socket.create_server(("127.0.0.1", port + taken)))
-    daemon = ScratchDaemon(peer={"listen": f"127.0.0.1:{port}", "key_file": str(key_file), "encrypt": False})
+    daemon = ScratchDaemon(peer={"listen": f"127.0.0.1:{port}", "key_file": str(key_file)})
     stack.push(daemon)
     message = refusal("serve", "--config", daemon.config, "--runtime-dir", daemon.runtime_dir)
     assert f"cannot listen on 127.0.0.1:{port + taken}: Address already in use" in message
@@ -100,6 +100,21 @@ def test_keygen_writes_a_private_key_and_overwrites_none(tmp_path):
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
     assert "File exists" in refusal("keygen", path)
     assert path.read_text() == key
+
+
+def test_keygen_rotates_a_file_and_keeps_who_may_read_it(tmp_path):
+    path = tmp_path / "cluster.key"
+    assert "No such file" in refusal("keygen", "--add", path)
+    kvd("keygen", path)
+    path.chmod(0o640)
+    old = path.read_text().strip()
+    said = kvd("keygen", "--add", path).stdout
+    new, kept = path.read_text().split()
+    assert kept == old != new and new not in said
+    kvd("keygen", "--retire", path)
+    assert path.read_text().split() == [new]
+    assert stat.S_IMODE(path.stat().st_mode) == 0o640
+    assert list(tmp_path.iterdir()) == [path]
 
 
 def test_more_memory_than_there_is_is_refused_with_both_sizes(stack):

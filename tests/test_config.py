@@ -73,9 +73,7 @@ def test_the_example_loads_with_every_line_switched_on(tmp_path):
 
 
 def settings(key_file, **keys):
-    return peer_settings(
-        PeerConfig(**{"listen": "127.0.0.1:7420", "key_file": str(key_file), "encrypt": False} | keys)
-    )
+    return peer_settings(PeerConfig(**{"listen": "127.0.0.1:7420", "key_file": str(key_file)} | keys))
 
 
 def test_by_default_a_daemon_dials_only_its_own_network(key_file):
@@ -94,7 +92,7 @@ def test_advertise_takes_the_listening_port_unless_it_has_one(key_file, advertis
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"encrypt": True}, "write encrypt = false"),
+        ({"transport": "nixl"}, "neither encrypts.*write encrypt = false"),
         ({"listen": "0.0.0.0:7420"}, "wildcard.*advertise.*allow"),
         ({"listen": "[::]:7420", "advertise": "node"}, "wildcard.*advertise.*allow"),
         ({"listen": "127.0.0.1"}, "peer.listen: .*write HOST:PORT"),

@@ -1,7 +1,9 @@
 """The `kvd` command. Each subcommand imports what it needs when it runs, so that the probe starts quickly."""
 
 import json
-from contextlib import suppress
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +64,19 @@ def serve(config_file: Path | None, runtime_dir: Path | None, log_level: str) ->
     if runtime_dir:
         config = msgspec.structs.replace(config, runtime_dir=str(runtime_dir))
     configure_logging(log_level)
-    daemon.serve(config)
+    with _exiting_at_once() if config.peer and config.peer.transport == "nixl" else nullcontext():
+        daemon.serve(config)
+
+
+@contextmanager
+def _exiting_at_once() -> Iterator[None]:
+    """NIXL's wheel has a libnl of its own. Where the system's is loaded too, their exit handlers crash."""
+    try:
+        yield
+    except KvdError as error:
+        click.ClickException(str(error)).show()
+        os._exit(1)
+    os._exit(0)
 
 
 @main.command()

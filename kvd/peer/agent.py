@@ -1,5 +1,6 @@
 """A NIXL agent on the UCX back end. This is the only importer of NIXL, which takes no torch to import."""
 
+import importlib
 import secrets
 import threading
 import weakref
@@ -8,12 +9,12 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, cast
 
 import numpy as np
-from nixl_cu12 import _bindings  # the class above them fixes a progress thread that spins for ever
 from numpy.typing import NDArray
 
 from kvd.memory.arena import Arena
 
-nixl: Any = _bindings
+# Not the agent class above the bindings, whose progress thread spins even when idle.
+nixl: Any = importlib.import_module("nixl_cu12._bindings")
 _IDLE_POLL_MICROSECONDS = 100_000  # of the progress thread, which UCX's events wake sooner
 
 

@@ -102,7 +102,7 @@ def _tune_short_link(lane: socket.socket) -> None:
     if rtt > _SHORT_LINK_MICROSECONDS:
         return
     # A sender that runs far ahead pushes its bytes out of the processor's cache before they leave.
-    lane.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 256 << 10)
+    lane.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 512 << 10)
     # BBR paces with timers, which costs a sixth of the speed. Every kernel allows Reno by default.
     if lane.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).startswith(b"bbr"):
         with suppress(PermissionError):

@@ -1,5 +1,6 @@
 """How the bytes of a slice get from one end of a lane to the other."""
 
+import os
 from collections.abc import Callable
 from typing import ClassVar, Protocol
 
@@ -7,6 +8,12 @@ from kvd.memory.plan import End, Order
 from kvd.peer.messages import TransportName
 from kvd.peer.wire import Wire
 from kvd.protocol.errors import ConfigError
+
+UCX_DEFAULTS = {
+    "UCX_LOG_LEVEL": "error",  # or it warns of each run of a READ that broke off
+    "UCX_TCP_TX_SEG_SIZE": "128k",  # over TCP, a READ in UCX's 8k segments takes twice as long
+    "UCX_TCP_RX_SEG_SIZE": "128k",
+}
 
 
 class Transport(Protocol):
@@ -51,6 +58,8 @@ def transport_named(name: TransportName) -> type[Transport]:
     """Raises ConfigError if it cannot work here."""
     if name == "tcp":
         return Tcp
+    for setting in UCX_DEFAULTS.items():
+        os.environ.setdefault(*setting)
     try:
         from kvd.peer.nixl import Nixl
 

@@ -2,6 +2,8 @@
 
 import itertools
 import os
+from contextlib import ExitStack
+from unittest.mock import patch
 
 import click
 
@@ -9,7 +11,9 @@ from kvd.cli.benchmark import median_seconds, time_kvd, two_nodes
 from kvd.cli.cases import CASES
 from kvd.cli.scratch import Worker
 from kvd.cli.show import table
+from kvd.peer.transports import UCX_DEFAULTS
 from kvd.protocol.sizes import format_size
+from tests.benchmarks import ciphers, long_link
 from tests.benchmarks.peers import MooncakeSide, NixlSide
 from tests.benchmarks.report import console, ms, private_memory
 
@@ -29,41 +33,85 @@ def time_peer(case, side, operation, cores, options, rounds):
         return median_seconds(case, passive, active, lambda s, t: active.call("timed", "read", t, s), rounds)
 
 
-def best_of(case, side, setups, rounds):
-    times = []
+def best_by_operation(case, side, setups, rounds):
+    best = {}
     for operation, (cores, *options) in itertools.product(("read", "write"), setups):
-        times.append(time_peer(case, side, operation, cores, options, rounds))
-        console.print(f"  {case.name} {side.__name__} {operation} {cores=} {options=}: {ms(times[-1])}")
-    return min(times)
+        seconds = time_peer(case, side, operation, cores, options, rounds)
+        console.print(f"  {case.name} {side.__name__} {operation} {cores=} {options=}: {ms(seconds)}")
+        best[operation] = min(seconds, best.get(operation, seconds))
+    return best
 
 
-def nixl_setups(tcp):
-    return [(PINNED, tcp, 0), (FREE, tcp, 0), (FREE, tcp, 2)]
+def best_of(*arguments):
+    return min(best_by_operation(*arguments).values())
+
+
+def nixl_setups(tcp, *more):
+    return [(PINNED, tcp, 0, *more), (FREE, tcp, 0, *more), (FREE, tcp, 2, *more)]
+
+
+def on_one_node(cases, rounds):
+    shown = table("one node", "size", "kvd", "NIXL", "ratio", "daemon's own memory")
+    with two_nodes() as (daemon, _):
+        for case in cases:
+            kvd = time_kvd(case, daemon, daemon, rounds)
+            nixl = best_of(case, NixlSide, nixl_setups(False), rounds)
+            memory = format_size(private_memory(daemon))
+            shown.add_row(
+                case.name, format_size(case.nbytes), ms(kvd), ms(nixl), f"{nixl / kvd:.2f}x", memory
+            )
+    return shown
+
+
+def over_tcp(cases, rounds):
+    shown = table(
+        "loopback TCP", "NIXL", "Mooncake", "kvd", "ratio", "in the clear", "ratio", "daemons' memory"
+    )
+    with ExitStack() as stack:
+        pairs = [stack.enter_context(two_nodes(encrypt=encrypt)) for encrypt in (True, False)]
+        for case in cases:
+            ours = [time_kvd(case, *pair, rounds) for pair in pairs]
+            theirs = (
+                best_of(case, NixlSide, nixl_setups(True), rounds),
+                best_of(case, MooncakeSide, [(PINNED,), (FREE,)], rounds),
+            )
+            compared = (cell for seconds in ours for cell in (ms(seconds), f"{min(theirs) / seconds:.2f}x"))
+            memory = " and ".join(format_size(private_memory(daemon)) for daemon in pairs[0])
+            shown.add_row(case.name, *map(ms, theirs), *compared, memory)
+    return shown
+
+
+def through_nixl(cases, rounds):
+    """kvd may only READ. NIXL alone gets the settings that kvd gives UCX; `over_tcp` has it without."""
+    shown = table("through NIXL, TCP", "kvd", "NIXL's READ", "kvd takes", "NIXL's WRITE", "kvd takes")
+    with patch.dict(os.environ, UCX_NET_DEVICES="lo", UCX_TLS="tcp"):
+        for case in cases:
+            with two_nodes(transport="nixl", encrypt=False) as pair:
+                kvd = time_kvd(case, *pair, rounds)
+            alone = best_by_operation(case, NixlSide, nixl_setups(True, UCX_DEFAULTS), rounds)
+            compared = (cell for seconds in alone.values() for cell in (ms(seconds), f"{kvd / seconds:.2f}x"))
+            shown.add_row(case.name, ms(kvd), *compared)
+    return shown
+
+
+PARTS = {
+    "node": on_one_node,
+    "tcp": over_tcp,
+    "nixl": through_nixl,
+    "ciphers": lambda _, rounds: ciphers.compare(rounds),
+    "delay": lambda _, rounds: long_link.compare(rounds),
+}
 
 
 @click.command()
 @click.option("--case", "names", type=click.Choice(list(CASES)), multiple=True)
+@click.option("--part", "parts", type=click.Choice(list(PARTS)), multiple=True, help="delay needs root.")
 @click.option("--rounds", default=15)
-def main(names, rounds):
-    one_node = table("one node", "size", "kvd", "NIXL", "ratio", "daemon's own memory")
-    tcp = table("loopback TCP", "size", "kvd", "NIXL", "Mooncake", "ratio", "daemons' own memory")
+def main(names, parts, rounds):
     # Smallest first, so that memory that grew with the transfer would show.
-    with two_nodes() as (first, second):
-        for case in sorted((CASES[name] for name in names or CASES), key=lambda case: case.nbytes):
-            kvd = time_kvd(case, first, first, rounds)
-            nixl = best_of(case, NixlSide, nixl_setups(tcp=False), rounds)
-            memory = format_size(private_memory(first))
-            one_node.add_row(
-                case.name, format_size(case.nbytes), ms(kvd), ms(nixl), f"{nixl / kvd:.2f}x", memory
-            )
-
-            kvd = time_kvd(case, first, second, rounds)
-            nixl = best_of(case, NixlSide, nixl_setups(tcp=True), rounds)
-            mooncake = best_of(case, MooncakeSide, [(PINNED,), (FREE,)], rounds)
-            ratio = f"{min(nixl, mooncake) / kvd:.2f}x"
-            memory = " and ".join(format_size(private_memory(daemon)) for daemon in (first, second))
-            tcp.add_row(case.name, format_size(case.nbytes), ms(kvd), ms(nixl), ms(mooncake), ratio, memory)
-    console.print(one_node, tcp, f"Medians of {rounds} rounds. Every byte of every round was checked.")
+    cases = sorted((CASES[name] for name in names or CASES), key=lambda case: case.nbytes)
+    tables = [PARTS[part](cases, rounds) for part in parts or PARTS]
+    console.print(*tables, f"Medians of {rounds} rounds. Every byte of every hand-off was checked.")
 
 
 if __name__ == "__main__":

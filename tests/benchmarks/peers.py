@@ -26,11 +26,12 @@ class PeerSide(Side):
 class NixlSide(PeerSide):
     """Prepared descriptor lists, as vLLM's NixlConnector uses."""
 
-    def __init__(self, case, core, active, tcp, threads):
+    def __init__(self, case, core, active, tcp, threads, environment=()):
         super().__init__(case, core)
         os.environ |= {"UCX_NET_DEVICES": "lo", "NIXL_LOG_LEVEL": "ERROR"} | (
             {"UCX_TLS": "tcp"} if tcp else {}
         )
+        os.environ.update(environment)
         from nixl_cu12._api import nixl_agent, nixl_agent_config
 
         # The active side polls by itself, and a progress thread beside it would only take its core.
