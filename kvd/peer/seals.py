@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Callable
 from typing import Protocol
 
+import numpy as np
 import xxhash
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives import hashes
@@ -71,7 +72,7 @@ class Gcm:
         self._key = key
         self._bytes_per_key = self._bytes_left = bytes_per_key
         self._numbers = itertools.count()
-        self._buffer = memoryview(bytearray(BATCH_BYTES))
+        self._buffer = np.empty(BATCH_BYTES, np.uint8).data  # which takes memory only as far as it is used
 
     def begin(self, header: bytes, *, sending: bool) -> None:
         if self._bytes_left <= 0:  # both ends count alike, so this needs no message
