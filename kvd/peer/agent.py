@@ -5,7 +5,7 @@ import secrets
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -50,12 +50,12 @@ class Agent:
             self._agent.createBackend("UCX", {})
 
     def register(self, arena: Arena) -> None:
-        """For as long as the arena lives."""
+        """For as long as the arena lives. Call it within `touching`."""
         if arena in self._registered:
             return
         gpu = gpu_of(arena)
         region = nixl.nixlRegDList(_segment(gpu), [(arena.address, arena.nbytes, gpu or 0, "")])
-        with self._lock, _as_os_errors(), context_of(arena):
+        with self._lock, _as_os_errors():
             self._agent.registerMem(region, [])
             self._registered[arena] = weakref.finalize(arena, self._deregister, region)
             self._changed = True
@@ -102,9 +102,15 @@ def gpu_of(arena: Arena) -> int | None:
     return None if arena.on_host else int(cast(Any, arena).mapping.gpu.ordinal)
 
 
-def context_of(arena: Arena) -> AbstractContextManager[object]:
-    """UCX asks the calling thread's CUDA context about a GPU's memory."""
-    return nullcontext() if arena.on_host else cast(Any, arena).mapping.gpu
+@contextmanager
+def touching(arena: Arena) -> Iterator[None]:
+    """Keeps a GPU's arena mapped, and its CUDA context current: UCX asks that about the memory."""
+    with ExitStack() as stack:
+        if not arena.on_host:
+            mapping = cast(Any, arena).mapping
+            stack.enter_context(mapping.held())
+            stack.enter_context(mapping.gpu)
+        yield
 
 
 def _segment(gpu: int | None) -> Any:

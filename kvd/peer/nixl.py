@@ -22,7 +22,7 @@ from kvd.memory.host import SparseArena
 from kvd.memory.movers import copy
 from kvd.memory.plan import End, Order, runs
 from kvd.memory.staging import own_stage
-from kvd.peer.agent import Agent, Runs, context_of, gpu_of
+from kvd.peer.agent import Agent, Runs, gpu_of, touching
 from kvd.peer.wire import SHORTEST_RUN, Wire, run_length
 from kvd.protocol.codec import Decoder
 
@@ -67,7 +67,7 @@ class Nixl:
     def send(self, source: End, order: Order, require_lease: Callable[[], None]) -> None:
         if (exposed := _exposed(source, order)) is not source:
             copy(source, exposed)
-        with self._using_agent(serving=True) as agent:
+        with touching(exposed.arena), self._using_agent(serving=True) as agent:
             addresses, length, gpu = _registered(agent, exposed, order)
             self._wire.send_message(Location(addresses.astype("<i8").tobytes(), length, gpu, agent.news()))
             if not self._lane.poll(self._timeout * 1000):
@@ -81,7 +81,7 @@ class Nixl:
         if not _decode_answer(message := self._next_message()).type:
             return message
         exposed = _exposed(target, target.order)
-        with self._using_agent(serving=False) as agent, context_of(exposed.arena):
+        with touching(exposed.arena), self._using_agent(serving=False) as agent:
             self._read(agent, _decode_location(message), _registered(agent, exposed, target.order))
         self._wire.send_message(Done())
         if _decode_answer(message := self._next_message()).type != Done.__name__:

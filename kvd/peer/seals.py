@@ -26,6 +26,8 @@ _BYTES_PER_KEY = 64 << 30  # well within what TLS 1.3 allows one key (RFC 8446, 
 
 
 class Seal(Protocol):
+    most_runs: int  # in a batch
+
     def begin(self, header: bytes, *, sending: bool) -> None:
         """Start the next record."""
 
@@ -42,6 +44,8 @@ class Seal(Protocol):
 
 class Checksum:
     """Against accidents only: whoever changes a record on purpose can change its tag too."""
+
+    most_runs = 256
 
     def __init__(self) -> None:
         self._numbers = itertools.count()
@@ -67,6 +71,8 @@ class Checksum:
 
 class Gcm:
     """The cipher is the only copy between an arena and the socket's buffer."""
+
+    most_runs = 32  # short runs are slow to seal, and the other end is waiting for them
 
     def __init__(self, key: bytes, bytes_per_key: int = _BYTES_PER_KEY) -> None:
         self._key = key

@@ -38,7 +38,7 @@ class Tcp:
     """The lane carries the bytes itself."""
 
     most_lanes: ClassVar = 64
-    slice_bytes: ClassVar = 1 << 20, 8 << 20
+    slice_bytes: ClassVar = 4 << 20, 8 << 20
     reads_in_flight: ClassVar = 2  # so that the sender has its next read before it has finished the last
 
     def __init__(self, wire: Wire, timeout: float) -> None:

@@ -42,7 +42,7 @@ class Wire:
         self._outgoing.begin(header, sending=True)
         self.connection.sendall(header, _MORE)
         try:
-            _in_batches(source, order, own_stage().read, self._send)
+            _in_batches(source, order, self._outgoing.most_runs, own_stage().read, self._send)
         except KvdError as error:  # a refusal sent now would be taken for KV, so the lane must end
             raise ConnectionError(f"a record broke off: {error}") from error
         self.connection.sendall(self._outgoing.tag())
@@ -54,7 +54,7 @@ class Wire:
         self._incoming.begin(header, sending=False)
         message = None
         if is_kv and target is not None and nbytes == target.nbytes:
-            _in_batches(target, target.order, own_stage().write, self._receive)
+            _in_batches(target, target.order, self._incoming.most_runs, own_stage().write, self._receive)
         elif not is_kv and 0 < nbytes <= most:
             message = memoryview(bytearray(nbytes))
             for batch in _batches(message, [0], nbytes):
@@ -89,11 +89,12 @@ class Wire:
 def _in_batches(
     end: End,
     order: Order,
+    most_runs: int,
     stage: Callable[[End, Order, Callable[[Piece], None]], None],
     move: Move,
 ) -> None:
     def move_runs(memory: memoryview, offsets: list[int], length: int) -> None:
-        for batch in _batches(memory.cast("B"), offsets, length):
+        for batch in _batches(memory.cast("B"), offsets, length, most_runs):
             move(batch)
 
     if end.arena.on_host and run_length(end, order) >= SHORTEST_RUN:
@@ -107,8 +108,8 @@ def run_length(end: End, order: Order) -> int:
     return runs(end.part(0, 0), order)[1]
 
 
-def _batches(memory: memoryview, offsets: list[int], length: int) -> Iterator[Batch]:
-    if each := BATCH_BYTES // length:
+def _batches(memory: memoryview, offsets: list[int], length: int, most_runs: int = 1) -> Iterator[Batch]:
+    if each := min(BATCH_BYTES // length, most_runs):
         for first in range(0, len(offsets), each):
             yield [memory[offset : offset + length] for offset in offsets[first : first + each]]
     else:
