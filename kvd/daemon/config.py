@@ -6,7 +6,7 @@ import re
 import tomllib
 import unicodedata
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
@@ -30,6 +30,7 @@ class PeerConfig(Table, frozen=True):
     advertise: Annotated[str, Meta(description='"HOST" or "HOST:PORT", as peers reach this node')] = ""
     allow: Annotated[list[str] | None, Meta(description='a list of networks, such as ["10.0.0.0/24"]')] = None
     encrypt: Annotated[bool, Meta(description="true or false, without quotes")] = True
+    transport: Annotated[Literal["tcp", "nixl"], Meta(description='"tcp" or "nixl"')] = "tcp"
     lanes: Count = min(_THREADS, 4)
     timeout: Seconds = 10
 

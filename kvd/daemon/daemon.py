@@ -42,7 +42,7 @@ from kvd.protocol.errors import DaemonDeadError, TicketError
 from kvd.protocol.inspection import Explain, Probe, StartProfile, StopProfile
 from kvd.protocol.messages import HEALTHY, VERSION, AreYouReady, Heartbeat, Pulse, Ready
 from kvd.protocol.paths import Sockets
-from kvd.protocol.status import Histogram, PeerStatus, Status
+from kvd.protocol.status import Histogram, Status
 from kvd.protocol.ticket import Meeting, Shard
 
 log = structlog.get_logger()
@@ -118,6 +118,8 @@ class Daemon:
             self._peers = listener, Dialler(context, peering)
             self._supervisor.start("peer links", listener.answer_links)
             self._supervisor.start("peer lanes", listener.accept_lanes)
+            self._supervisor.start("key file", listener.watch_keys)
+            self._supervisor.start("key rotation", self._peers[1].follow_keys)
         self._directory = config.cluster and open_directory(config.cluster, self._address, self._boot)
         if self._directory:
             parts.push_async_callback(self._directory.close)
@@ -250,7 +252,7 @@ class Daemon:
         peer = None
         if self._peers and self._address:
             listener, dialler = self._peers
-            peer = PeerStatus(self._address, dialler.linked(), len(listener.lanes))
+            peer = listener.status(dialler.linked())
         sessions = self._sessions.by_token.values()
         return Status(
             version=self._version,

@@ -55,6 +55,10 @@ class PeerStatus(msgspec.Struct):
     address: str
     links: list[str]  # the daemons that this one has dialled
     inbound_lanes: int
+    transport: str = "tcp"
+    encrypted: bool = False
+    keys: list[str] = []  # the names of the cluster keys, the newest first
+    keys_in_use: list[str] = []  # by the lanes that peers have opened
 
 
 class QuotaStatus(msgspec.Struct):
