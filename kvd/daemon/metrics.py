@@ -84,8 +84,8 @@ class _Snapshot(Collector):
         peer = status.peer
         yield _single("kvd_peer_links", "Daemons that this one has dialled", len(peer.links) if peer else 0)
         yield _single("kvd_peer_inbound_lanes", "Lanes that peers opened", peer.inbound_lanes if peer else 0)
-        carriage = {peer.transport + "-encrypted" * peer.encrypted: 1} if peer else {}
-        yield _labelled("kvd_peer_transport_info", "How KV travels between nodes", "transport", carriage)
+        used = peer.transport + "-encrypted" * peer.encrypted if peer else "none"
+        yield _labelled("kvd_peer_transport_info", "How KV travels between nodes", "transport", {used: 1})
         yield _labelled("kvd_actor_crashes_total", "Crashes of the daemon's actors", "actor", status.crashes)
 
 
