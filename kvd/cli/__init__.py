@@ -1,7 +1,9 @@
 """The `kvd` command. Each subcommand imports what it needs when it runs, so that the probe starts quickly."""
 
 import json
-from contextlib import suppress
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +64,19 @@ def serve(config_file: Path | None, runtime_dir: Path | None, log_level: str) ->
     if runtime_dir:
         config = msgspec.structs.replace(config, runtime_dir=str(runtime_dir))
     configure_logging(log_level)
-    daemon.serve(config)
+    with _exiting_at_once() if config.peer and config.peer.transport == "nixl" else nullcontext():
+        daemon.serve(config)
+
+
+@contextmanager
+def _exiting_at_once() -> Iterator[None]:
+    """NIXL's wheel has a libnl of its own. Where the system's is loaded too, their exit handlers crash."""
+    try:
+        yield
+    except KvdError as error:
+        click.ClickException(str(error)).show()
+        os._exit(1)
+    os._exit(0)
 
 
 @main.command()
@@ -217,12 +231,26 @@ def replay(
 
 @main.command()
 @click.argument("file", type=click.Path(path_type=Path))
-def keygen(file: Path) -> None:
+@click.option("--add", is_flag=True, help="Begin a rotation: put a new key before those in FILE.")
+@click.option("--retire", is_flag=True, help="End a rotation: drop all but the newest key from FILE.")
+def keygen(file: Path, add: bool, retire: bool) -> None:
     """Write a new cluster key to FILE. Copy it to every node."""
-    from kvd.peer.keys import write_key_file
+    from kvd.peer import keys
 
-    write_key_file(file)
-    click.echo(f"Wrote {file}. Give every node a copy, and name it as key_file under [peer].")
+    if add and retire:
+        raise click.UsageError("--add and --retire are two steps: every node needs the file between them")
+    if add:
+        keys.add_key(file)
+        then = "and wait until `kvd status` shows only the new key in use on each. Then run --retire"
+    elif retire:
+        keys.retire_keys(file)
+        then = "which ends the rotation"
+    else:
+        keys.write_key_file(file)
+        then = "and name it as key_file under [peer]"
+    click.echo(
+        f"Wrote {file}, with the key {keys.Keyring(file).newest.name}. Give every node a copy, {then}."
+    )
 
 
 @main.command()
