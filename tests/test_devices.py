@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import socket
 import subprocess
 import sys
 import threading
@@ -26,7 +25,6 @@ from kvd.memory.devices import check_devices, context_bytes, shared_name
 from kvd.memory.host import HUGE_PAGE, HostArena, SparseArena
 from kvd.memory.pinning import PinnableArena
 from kvd.memory.staging import Stage
-from kvd.peer import wire
 from kvd.protocol.errors import CapacityError
 from tests.ends import after_copying, noise, shapes, whole, windows
 from tests.support import LAYOUT
@@ -74,64 +72,14 @@ def test_a_copy_that_would_stray_is_refused(blocks, message):
         boxes(whole(arena, LAYOUT, [1, 2]), whole(arena, LAYOUT, blocks), MOST_PITCH)
 
 
-def over_a_socket(send, receive):
-    one, other = socket.socketpair()
-    with ThreadPoolExecutor(1) as thread, one, other:
-        sent = thread.submit(send, one)
-        receive(other)
-        sent.result()
-
-
-def through_a_stage(stage, source, target):
-    stage.copy(source, target)
-
-
-def from_a_stage_to_the_kernel(stage, source, target):
-    def send(lane):
-        lane.sendall(wire._HEADER.pack(True, source.nbytes))
-        stage.read(source, target.order, lambda piece: lane.sendall(piece.data))
-
-    over_a_socket(send, lambda lane: wire.receive(lane, target))
-
-
-def between_staged_lanes(_, source, target):
-    over_a_socket(
-        lambda lane: wire.send_staged(lane, source, target.order),
-        lambda lane: wire.receive_staged(lane, target),
-    )
-
-
-@pytest.mark.parametrize("move", [through_a_stage, from_a_stage_to_the_kernel, between_staged_lanes])
 @examples
 @given(data=st.data(), shape=shapes, piece_bytes=st.sampled_from([1, 200, 10**6]))
-def test_staging_moves_what_plain_indexing_does(move, data, shape, piece_bytes):
+def test_staging_moves_what_plain_indexing_does(data, shape, piece_bytes):
     source, target = data.draw(windows(*shape)), data.draw(windows(*shape))
     expected = after_copying(source, target)
     with closing(Stage(piece_bytes)) as stage:
-        move(stage, source, target)
+        stage.copy(source, target)
     assert np.array_equal(np.asarray(target.arena), expected)
-
-
-def test_a_staged_frame_of_several_pieces_arrives_whole_or_fails():
-    layout = Layout(4, 7, 8, 32, 256, "bfloat16")  # 1 MiB a block
-    source, target = (whole(noise(layout.nbytes), layout, ids) for ids in ([6, 0, 2, 3, 1], [1, 5, 0, 4, 2]))
-    expected = after_copying(source, target)
-    between_staged_lanes(None, source, target)
-    assert np.array_equal(np.asarray(target.arena), expected)
-
-    def send_half(lane):
-        lane.sendall(bytes(source.nbytes // 2))
-        lane.shutdown(socket.SHUT_WR)
-
-    with pytest.raises(ConnectionError, match="closed"):
-        over_a_socket(send_half, lambda lane: wire.receive_staged(lane, target))
-
-
-def test_an_error_within_a_frame_ends_the_lane_instead_of_becoming_a_refusal():
-    source = whole(noise(LAYOUT.nbytes), LAYOUT, [0])
-    one, other = socket.socketpair()
-    with one, other, pytest.raises(ConnectionError, match="broke off"):
-        wire.send_staged(one, source, (0, 0, 1))
 
 
 class Ledger:

@@ -1,7 +1,6 @@
 """Layouts, the planner, the movers' queue and the memory limit, with no daemon."""
 
 import asyncio
-import socket
 import threading
 
 import numpy as np
@@ -16,7 +15,7 @@ from kvd.memory.capacity import available_memory
 from kvd.memory.host import HostArena
 from kvd.memory.movers import Movers, copy
 from kvd.memory.plan import End, slices
-from kvd.peer import wire
+from tests.lanes import over_a_lane
 from tests.support import LAYOUT
 
 
@@ -58,16 +57,7 @@ def ends(draw, layers, heads, blocks, block_size):
     return End(arena, layout, ids, (layer, layer + layers), (head, head + heads))
 
 
-def over_a_socket(source, target):
-    one, other = socket.socketpair()
-    with one, other:
-        sending = threading.Thread(target=wire.send_kv, args=(one, source, target.order))
-        sending.start()
-        wire.receive(other, target)
-        sending.join()
-
-
-@pytest.mark.parametrize("move", [copy, over_a_socket])
+@pytest.mark.parametrize("move", [copy, over_a_lane])
 @settings(deadline=None, derandomize=True)
 @given(
     data=st.data(), shape=st.tuples(*[st.integers(1, 5)] * 4), slice_bytes=st.sampled_from([1, 200, 10**6])

@@ -79,11 +79,11 @@ def median_seconds(case: Case, sender: Worker, receiver: Worker, move: TimedMove
 
 
 @contextmanager
-def two_nodes() -> Iterator[tuple[ScratchDaemon, ScratchDaemon]]:
+def two_nodes(**peer: object) -> Iterator[tuple[ScratchDaemon, ScratchDaemon]]:
     with ExitStack() as stack:
         key = Path(stack.enter_context(tempfile.TemporaryDirectory()), "cluster.key")
         write_key_file(key)
-        first, second = (stack.enter_context(ScratchDaemon(peer=loopback_peer(key))) for _ in range(2))
+        first, second = (stack.enter_context(ScratchDaemon(peer=loopback_peer(key) | peer)) for _ in range(2))
         yield first, second
 
 

@@ -58,6 +58,9 @@ def summary(status: Status, loop_lag: Histogram) -> Iterator[str]:
     )
     if peer := status.peer:
         yield f"peer address: {peer.address}   linked to: {', '.join(peer.links) or 'none'}"
+        keys = (f"{name}{' (in use)' * (name in peer.keys_in_use)}" for name in peer.keys)
+        secrecy = "encrypted" if peer.encrypted else "in the clear"
+        yield f"transport: {peer.transport}, {secrecy}   cluster keys: {', '.join(keys) or 'unknown'}"
     if directory := status.directory:
         state = f"down ({printable(directory.fault)})" if directory.fault else "up"
         yield f"directory: {directory.address}, {state}   hits: {directory.hits:,} of {directory.lookups:,}"

@@ -1,7 +1,5 @@
 """Every path of the CUDA mover, against plain indexing."""
 
-import socket
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import numpy as np
@@ -17,8 +15,8 @@ from kvd.memory.direct import start_on_gpu
 from kvd.memory.host import HUGE_PAGE
 from kvd.memory.movers import copy
 from kvd.memory.pinning import PinnableArena
-from kvd.peer import wire
 from tests.ends import after_copying, noise, shapes, whole, windows
+from tests.lanes import over_a_lane
 from tests.support import BIG
 
 
@@ -47,14 +45,6 @@ def place(on_gpu):
 
 def holds(arena, expected):
     return np.array_equal(arena.tensor()[: len(expected)].cpu().numpy(), expected)
-
-
-def over_a_lane(source, target):
-    one, other = socket.socketpair()
-    with ThreadPoolExecutor(1) as thread, one, other:
-        sent = thread.submit(wire.send_kv, one, source, target.order)
-        wire.receive(other, target)
-        sent.result()
 
 
 ROUTES = [("cuda:0", "cuda:0"), ("cuda:0", "cuda:1")] + [
