@@ -27,6 +27,13 @@ async def deaf_actor(daemon):
     mailbox._stop()
 
 
+async def crashing_actor(daemon):
+    async def crash():
+        raise RuntimeError("the original cause")
+
+    daemon._supervisor.start("doomed", crash)
+
+
 async def stuck_loop(daemon):
     threading.Event().wait()
 

@@ -157,6 +157,12 @@ class AsyncClient(BaseClient):
     async def reset(self, *, tier: TierName | None = None, model: str | None = None) -> int:
         return await _result(self._core.reset(tier, model))
 
+    async def start_profile(self) -> None:
+        await asyncio.to_thread(self._core.start_profile)
+
+    async def stop_profile(self) -> bytes:
+        return await asyncio.to_thread(self._core.stop_profile)
+
     async def close(self, *, keep_offers: bool = False) -> None:
         await asyncio.to_thread(self._core.close, keep_offers)
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from kvd.client.core import Core, Reservation, RuntimeDir
 from kvd.client.memories import Memory
 from kvd.protocol.layout import Layout
+from kvd.protocol.status import Counters
 from kvd.protocol.ticket import TicketDict
 
 if TYPE_CHECKING:
@@ -26,6 +27,11 @@ class BaseClient:
     def is_sleeping(self) -> bool:
         """Whether any of this client's caches is asleep."""
         return any(memory.asleep for memory in list(self._core.memories.by_handle.values()))
+
+    def take_counters(self) -> dict[str, Counters]:
+        """By operation, this client's transfers since the last call. Empty if none began or ended."""
+        with self._core.channel.lock:
+            return self._core.channel.tally.take()
 
     def meeting(self, transfer_id: str) -> TicketDict:
         """A ticket for a push that meets at this daemon. Senders `push` to it, and receivers `pull` it."""

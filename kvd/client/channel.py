@@ -18,6 +18,7 @@ import zmq
 
 from kvd.client.calls import Call
 from kvd.client.connection import Connection
+from kvd.client.tally import Tally
 from kvd.protocol import limits
 from kvd.protocol.errors import (
     AbortedError,
@@ -40,7 +41,8 @@ class Channel:
         """`reattachments` gives the calls that a new daemon must have answered before any other is sent."""
         self.lock = threading.RLock()
         self.ids = itertools.count(1)
-        self._sockets = sockets
+        self.tally = Tally()
+        self.sockets = sockets
         self._patience = patience
         self._reattachments = reattachments
         self._calls: dict[int, Call] = {}
@@ -49,6 +51,7 @@ class Channel:
         self._reattaching: set[int] = set()
         self._connection: Connection | None = None
         self._absence: KvdError | None = DaemonDeadError("the client is attaching")
+        self._death: DaemonDeadError | None = None  # why the last daemon went, until another answers
         self.welcome: Welcome | None = None  # of the last daemon
         self._missed = 0
         self._closed = False
@@ -107,6 +110,14 @@ class Channel:
         """Fail those that wait for a daemon, since their cache goes to sleep."""
         self._fail(lambda call: chosen(call) and call.deadline is not None, AsleepError.of_cache())
 
+    def require_ready(self) -> None:
+        """For what does not go through this channel: waits for a daemon, as a call would."""
+        deadline = time.monotonic() + self._patience
+        while not (self.ready or self._closed) and time.monotonic() < deadline:
+            time.sleep(_RETRY_SECONDS)
+        if not self.ready:
+            raise InvalidRequestError("the client is closed") if self._closed else self._why_absent()
+
     def wait_while_ready(self, futures: list[Future[Any]]) -> None:
         while self.ready and wait(futures, timeout=0.1).not_done:
             pass
@@ -134,6 +145,7 @@ class Channel:
                 connection.send(call)
             except TimeoutError:
                 return DaemonDeadError("kvd does not read its memory socket")
+            self.tally.sent(call)
         elif self._patience and not about_arena:
             call.deadline = time.monotonic() + self._patience
             self._unsent[request.id] = call
@@ -145,9 +157,10 @@ class Channel:
     def _why_absent(self) -> KvdError:
         return type(self._absence)(str(self._absence)) if self._absence else DaemonDeadError("kvd is absent")
 
-    def _forget(self, call: Call) -> None:
+    def _forget(self, call: Call, result: Result | None = None) -> None:
         del self._calls[call.request.id], self._by_future[call.end]
-        self._unsent.pop(call.request.id, None)
+        if not self._unsent.pop(call.request.id, None):
+            self.tally.ended(call, result)
 
     def _fail(self, chosen: Callable[[Call], bool], error: KvdError | None = None) -> None:
         with self.lock:
@@ -169,9 +182,9 @@ class Channel:
         with zmq.Context() as context:
             while not self._closed:
                 try:
-                    self._serve(Connection(context, self._sockets))
+                    self._serve(Connection(context, self.sockets))
                 except (KvdError, OSError, zmq.ZMQError) as error:
-                    self._absence = error if isinstance(error, KvdError) else DaemonDeadError(str(error))
+                    self._absence = self._cause(error)
                     self._fail(lambda call: call.deadline is None)
                     self._fail_overdue()
                     self.tried.set()
@@ -183,6 +196,12 @@ class Channel:
             lambda call: not call.borrows or call.deadline is not None, AbortedError("the client was closed")
         )
         self.tried.set()
+
+    def _cause(self, error: Exception) -> KvdError:
+        """That no daemon can be reached says less than why the last one went."""
+        if isinstance(error, KvdError) and not isinstance(error, DaemonDeadError):
+            return error  # a daemon refuses this client
+        return self._death or DaemonDeadError(str(error))
 
     def _serve(self, connection: Connection) -> None:
         poller = zmq.Poller()
@@ -199,16 +218,19 @@ class Channel:
                 elif connection.memory.fileno() in readable:
                     self._complete(*connection.receive_memory())
                 if connection.health in readable:
-                    connection.health.recv()
+                    connection.receive_pulse()
                     self._missed = 0
                     self._resume(connection)
                 if time.monotonic() >= next_heartbeat:
                     next_heartbeat = time.monotonic() + _HEARTBEAT_SECONDS
                     self._heartbeat(connection)
+        except DaemonDeadError as error:
+            self._death = error
+            raise
         finally:
             with self.lock:
                 self._connection = None
-                self._absence = DaemonDeadError("kvd's process has ended")
+                self._absence = self._death or DaemonDeadError("the client is attaching")
             if connection.cut_off and self.calls(lambda call: call.fills_gpu and call.deadline is None):
                 connection.daemon.wait_for_exit()
             connection.close()
@@ -216,6 +238,7 @@ class Channel:
     def _attach(self, connection: Connection) -> None:
         with self.lock:
             self._connection, self.welcome, self._missed = connection, connection.welcome, 0
+            self._death = None
             calls = self._reattachments()
             self._reattaching = {call.request.id for call in calls}
             for call in calls:
@@ -231,6 +254,7 @@ class Channel:
                 for call in self._unsent.values():
                     call.deadline = None
                     connection.send(call)
+                    self.tally.sent(call)
                 self._unsent.clear()
 
     def _heartbeat(self, connection: Connection) -> None:
@@ -239,7 +263,7 @@ class Channel:
         self._missed += 1
         if self._missed > _MISSED_HEARTBEATS:
             with self.lock:
-                self._absence = DaemonDeadError(f"kvd in {self._sockets.directory} does not answer")
+                self._absence = DaemonDeadError(f"kvd in {self.sockets.directory} does not answer")
             self._fail(
                 lambda call: (
                     call.harmless_to_drop
@@ -253,7 +277,7 @@ class Channel:
         with self.lock:
             call = self._calls.get(result.id)
             if call and result.last:
-                self._forget(call)
+                self._forget(call, result)
             if result.id in self._reattaching and self._connection:
                 self._reattaching.remove(result.id)
                 if result.failure:  # attached without a cache is not attached: start over

@@ -13,12 +13,14 @@ from kvd.protocol import limits
 from kvd.protocol.codec import Decoder, encode
 from kvd.protocol.errors import DaemonDeadError
 from kvd.protocol.messages import (
+    HEALTHY,
     VERSION,
     Amendment,
     AreYouReady,
     Goodbye,
     Heartbeat,
     MemoryRequest,
+    Pulse,
     Ready,
     Result,
     Subscribe,
@@ -30,6 +32,7 @@ from kvd.protocol.paths import Sockets
 _HANDSHAKE_SECONDS = 2.0
 _decode_greeting = Decoder[Welcome | Goodbye](Welcome | Goodbye)
 _decode_from_memory = Decoder[Result | Goodbye](Result | Goodbye)
+_decode_pulse = Decoder[Pulse](Pulse)
 _decode_results = Decoder[list[Result]](list[Result])
 
 
@@ -41,6 +44,7 @@ class Connection:
         require_same_version(daemon=ready.version, client=VERSION)
         self.max_requests = ready.max_requests
         self.cut_off = False  # the daemon went without a goodbye
+        self._last_words = "kvd's process has ended"
         with ExitStack() as opened:
             self.memory = opened.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
             self.welcome = self._be_welcomed(sockets, ready.boot)
@@ -88,6 +92,10 @@ class Connection:
     def send_heartbeat(self) -> None:
         self.health.send(encode(Heartbeat()))
 
+    def receive_pulse(self) -> None:
+        if (status := _decode_pulse(self.health.recv()).status) != HEALTHY:
+            self._last_words = status  # in case it is killed before its goodbye
+
     def receive_results(self) -> list[Result]:
         return _decode_results(self.output.recv())
 
@@ -95,11 +103,11 @@ class Connection:
         """A result and its descriptor. Raises DaemonDeadError once the daemon has let go of this client."""
         try:
             data, fds, _, _ = socket.recv_fds(self.memory, limits.SMALL_MESSAGE_BYTES, 1)
-        except ConnectionError:
-            data, fds = b"", []
+        except ConnectionResetError:  # it left a request unread. Its goodbye, if any, comes after this error.
+            return self.receive_memory()
         if not data:
             self.cut_off = True
-            raise DaemonDeadError("kvd's process has ended")
+            raise DaemonDeadError(self._last_words)
         for fd in fds:
             os.set_inheritable(fd, False)
         message = _decode_from_memory(data)

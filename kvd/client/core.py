@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
+from kvd.client import probe
 from kvd.client.arguments import (
     Labels,
     PullOptions,
@@ -31,6 +32,7 @@ from kvd.protocol.paths import Sockets
 from kvd.protocol.ticket import Meeting, Ticket, TicketDict, parse_ticket
 
 RuntimeDir = str | os.PathLike[str] | None
+_PROFILE_SECONDS = 30
 
 
 class Reservation:
@@ -186,6 +188,17 @@ class Core:
 
     def reset(self, tier: m.TierName | None, model: str | None) -> Future[int]:
         return self._submit(lambda id: m.Reset(id, tier, model), self._dispatch.in_turn)
+
+    def start_profile(self) -> None:
+        probe.start_profile(self.sockets_when_ready(), _PROFILE_SECONDS)
+
+    def stop_profile(self) -> bytes:
+        return probe.stop_profile(self.sockets_when_ready(), _PROFILE_SECONDS)
+
+    def sockets_when_ready(self) -> Sockets:
+        self.memories.require_other_thread()
+        self.channel.require_ready()
+        return self.channel.sockets
 
     def abort(self, transfer: Future[Any] | TicketDict, handle: str | None = None) -> None:
         self._dispatch.abort(transfer if isinstance(transfer, Future) else self.finished(transfer, handle))

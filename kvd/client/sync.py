@@ -147,6 +147,14 @@ class Client(BaseClient):
     def abort(self, transfer: Future[Any] | TicketDict) -> None:
         self._core.abort(transfer)
 
+    def start_profile(self) -> None:
+        """Have the daemon record its transfers, and what its threads do."""
+        self._core.start_profile()
+
+    def stop_profile(self) -> bytes:
+        """The trace since `start_profile`, as JSON that Perfetto and chrome://tracing open."""
+        return self._core.stop_profile()
+
     def close(self, *, keep_offers: bool = False) -> None:
         """Offers of other clients' caches are withdrawn, unless you know that nothing will write to them."""
         self._core.close(keep_offers)

@@ -225,7 +225,8 @@ class Requests:
     def _end(
         self, session: Session, request: Request, error: BaseException | None, done: _Done = _NOTHING
     ) -> None:
-        session.report(Result(request.id, Failure.of(error) if error else None, done.value))
+        failure = Failure.of(error) if error else None
+        session.report(Result(request.id, failure, done.value, nbytes=done.nbytes))
         self._journal.ended(request, error, done.nbytes)
 
 

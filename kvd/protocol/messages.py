@@ -252,3 +252,4 @@ class Result(Numbered, frozen=True, omit_defaults=True):
     value: Ticket | int | bytes | None = None
     last: bool = True
     parked: bool = False  # an offer has moved to RAM, so its blocks are free
+    nbytes: int = 0  # that a transfer has moved
