@@ -18,6 +18,7 @@ from kvd.protocol.layout import Layout
 
 if TYPE_CHECKING:
     from kvd.client.aio import AsyncCache, AsyncClient
+    from kvd.client.group import AsyncGroup, Group
     from kvd.client.sync import Cache, Client
 
 __all__ = [
@@ -25,10 +26,12 @@ __all__ = [
     "AsleepError",
     "AsyncCache",
     "AsyncClient",
+    "AsyncGroup",
     "Cache",
     "CapacityError",
     "Client",
     "DaemonDeadError",
+    "Group",
     "HandshakeError",
     "InvalidRequestError",
     "KvdError",
@@ -38,7 +41,14 @@ __all__ = [
 ]
 
 # Imported on first use, so that the health probe starts quickly.
-_LAZY = {"AsyncCache": "aio", "AsyncClient": "aio", "Cache": "sync", "Client": "sync"}
+_LAZY = {
+    "AsyncCache": "aio",
+    "AsyncClient": "aio",
+    "Cache": "sync",
+    "Client": "sync",
+    "AsyncGroup": "group",
+    "Group": "group",
+}
 
 
 def __getattr__(name: str) -> Any:

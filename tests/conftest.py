@@ -14,7 +14,7 @@ from tests.support import LAYOUT, RemoteWorker, eventually, holds_nothing
 
 LONG_LEASE = {"lease": 3600, "park_after": 3600}  # outlast any test, so that they hide no leak
 CLIENT_SUITE = re.compile(
-    r"tests\.test_(async_client|caches|crashes|disk|leases|parking|peers|pull|push|shapes|sleep|store)"
+    r"tests\.test_(async_client|caches|crashes|disk|leases|parking|peers|pull|push|shapes|sleep|store|tensor_dicts)"
 )
 
 

@@ -1,14 +1,16 @@
 """The client for asyncio. Its calls mean what `Client`'s do."""
 
 import asyncio
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import Coroutine, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, Self, TypeVar, Unpack
 
 from kvd.client.arguments import CacheOptions, Labels, PullOptions
+from kvd.client.attachments import AttachmentOptions, attaching, receiving
 from kvd.client.base import BaseCache, BaseClient
 from kvd.client.core import Core
+from kvd.client.group import GROUP_SECONDS, AsyncGroup
 from kvd.client.sleep import sleep, wake
 from kvd.memory.arena import Arena
 from kvd.protocol.layout import Layout
@@ -92,16 +94,18 @@ class AsyncCache(BaseCache):
         priority: int = BACKGROUND,
         **labels: Unpack[Labels],
     ) -> int:
-        future = self._core.save([self.handle], keys, block_ids, priority, labels)
+        future = self._core.store.save([self.handle], keys, block_ids, priority, labels)
         return await _result_or_abort(self._core, future)
 
     async def lookup(self, keys: Sequence[bytes]) -> int:
-        return await _result(self._core.lookup(self.handle, keys))
+        return await _result(self._core.store.lookup(self.handle, keys))
 
     async def load(
         self, keys: Sequence[bytes], block_ids: Sequence[int], *, priority: int = 0, **labels: Unpack[Labels]
     ) -> None:
-        await _result_or_abort(self._core, self._core.load(self.handle, keys, block_ids, priority, labels))
+        await _result_or_abort(
+            self._core, self._core.store.load(self.handle, keys, block_ids, priority, labels)
+        )
 
     def abort(self, ticket: TicketDict) -> None:
         self._core.abort(ticket, self.handle)
@@ -152,10 +156,23 @@ class AsyncClient(BaseClient):
         priority: int = BACKGROUND,
         **labels: Unpack[Labels],
     ) -> int:
-        return await _result_or_abort(self._core, self._core.save(handles, keys, block_ids, priority, labels))
+        return await _result_or_abort(
+            self._core, self._core.store.save(handles, keys, block_ids, priority, labels)
+        )
 
     async def reset(self, *, tier: TierName | None = None, model: str | None = None) -> int:
-        return await _result(self._core.reset(tier, model))
+        return await _result(self._core.store.reset(tier, model))
+
+    async def join(self, ticket: TicketDict, rank: int, *, timeout: float = GROUP_SECONDS) -> AsyncGroup:  # noqa: ASYNC109
+        return AsyncGroup(await asyncio.to_thread(self._core.join, ticket, rank, timeout))
+
+    async def attach(
+        self, ticket: TicketDict, values: Mapping[str, Any], *, prompt: bytes = b""
+    ) -> TicketDict:
+        return await asyncio.to_thread(attaching(self._core, ticket, values, prompt))
+
+    async def attachment(self, ticket: TicketDict, **options: Unpack[AttachmentOptions]) -> dict[str, Any]:
+        return await asyncio.to_thread(receiving(self._core, ticket, options))
 
     async def start_profile(self) -> None:
         await asyncio.to_thread(self._core.start_profile)

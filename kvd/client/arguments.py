@@ -44,7 +44,7 @@ class PullOptions(Labels, total=False):
 
 
 def checked_spec(layout: Layout, options: CacheOptions) -> CacheSpec:
-    _require_known(options, CacheOptions.__annotations__)
+    require_known(options, CacheOptions.__annotations__)
     model, label, fields = (
         options.get("model"),
         options.get("label", ""),
@@ -72,7 +72,7 @@ def checked_spec(layout: Layout, options: CacheOptions) -> CacheSpec:
 
 def checked_labels(options: Labels, others: Container[str] = ()) -> Labels:
     """A long id loses its beginning, where routers put addresses."""
-    _require_known([name for name in options if name not in others], Labels.__annotations__)
+    require_known([name for name in options if name not in others], Labels.__annotations__)
     labels = Labels()
     for name in ("request_id", "traceparent"):
         if not isinstance(text := options.get(name, ""), str):
@@ -115,7 +115,7 @@ def checked_keys(keys: Sequence[bytes]) -> list[bytes]:
     return [key if len(key) <= limits.KEY_BYTES else hashlib.sha256(key).digest() for key in keys]
 
 
-def _require_known(names: Iterable[str], known: Container[str]) -> None:
+def require_known(names: Iterable[str], known: Container[str]) -> None:
     for name in names:
         if name not in known:
             raise TypeError(f"unexpected keyword argument {name!r}")

@@ -1,11 +1,14 @@
 """The calls that never wait, and so are the same for `Client` and `AsyncClient`."""
 
+import secrets
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from kvd.client.core import Core, Reservation, RuntimeDir
+from kvd.client.core import Core, RuntimeDir
 from kvd.client.memories import Memory
-from kvd.protocol.layout import Layout
+from kvd.client.storing import Reservation
+from kvd.protocol import limits
+from kvd.protocol.layout import Layout, require_int
 from kvd.protocol.status import Counters
 from kvd.protocol.ticket import TicketDict
 
@@ -37,6 +40,13 @@ class BaseClient:
         """A ticket for a push that meets at this daemon. Senders `push` to it, and receivers `pull` it."""
         return self._core.meeting(transfer_id).as_dict()
 
+    @staticmethod
+    def new_group(size: int, *, max_bytes: int = 64 << 20) -> TicketDict:
+        """A secret ticket, with which `size` workers of one node `join` for dicts of up to `max_bytes`."""
+        require_int("size", size, least=1, most=limits.GROUP_RANKS)
+        require_int("max_bytes", max_bytes, least=64, most=limits.GROUP_BYTES)
+        return {"secret": secrets.token_hex(16), "size": size, "max_bytes": max_bytes}
+
     def hold(self, ticket: TicketDict) -> None:
         """Renew the ticket's lease until it is pulled or released, or this process ends."""
         self._core.hold(ticket)
@@ -47,7 +57,7 @@ class BaseClient:
 
     def reserve(self, handle: str, keys: Sequence[bytes], *, leading: bool = True) -> Reservation:
         """As `Cache.reserve`, for the model of the cache with this handle."""
-        return self._core.reserve(handle, keys, leading)
+        return self._core.store.reserve(handle, keys, leading)
 
 
 class BaseCache:
@@ -83,4 +93,4 @@ class BaseCache:
 
         With `leading=False` any key may hit, and the answer has a byte for each: 1 if it is held.
         """
-        return self._core.reserve(self.handle, keys, leading)
+        return self._core.store.reserve(self.handle, keys, leading)

@@ -47,7 +47,7 @@ class Connection:
         self._last_words = "kvd's process has ended"
         with ExitStack() as opened:
             self.memory = opened.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-            self.welcome = self._be_welcomed(sockets, ready.boot)
+            self.welcome = be_welcomed(self.memory, sockets, ready.boot)
             self.daemon = opened.enter_context(closing(PeerProcess(self.memory)))
             token = self.welcome.token
             self.input, self.output, self.health = dealers = [
@@ -61,20 +61,6 @@ class Connection:
             if not self.output.poll(int(_HANDSHAKE_SECONDS * 1000)):
                 raise DaemonDeadError(f"kvd in {sockets.directory} stopped answering while attaching")
             self.close = opened.pop_all().close
-
-    def _be_welcomed(self, sockets: Sockets, boot: str) -> Welcome:
-        try:
-            self.memory.settimeout(_HANDSHAKE_SECONDS)
-            self.memory.connect(str(sockets.memory))
-            data = self.memory.recv(limits.SMALL_MESSAGE_BYTES)
-        except OSError as error:
-            raise DaemonDeadError(f"cannot attach to kvd in {sockets.directory}: {error}") from None
-        greeting = _decode_greeting(data) if data else None
-        if isinstance(greeting, Goodbye):
-            raise greeting.failure.error()
-        if greeting is None or greeting.boot != boot:
-            raise DaemonDeadError(f"kvd in {sockets.directory} stopped while attaching")
-        return greeting
 
     def send(self, call: Call) -> None:
         if isinstance(call.request, MemoryRequest):
@@ -102,15 +88,39 @@ class Connection:
     def receive_memory(self) -> tuple[Result, int | None]:
         """A result and its descriptor. Raises DaemonDeadError once the daemon has let go of this client."""
         try:
-            data, fds, _, _ = socket.recv_fds(self.memory, limits.SMALL_MESSAGE_BYTES, 1)
-        except ConnectionResetError:  # it left a request unread. Its goodbye, if any, comes after this error.
-            return self.receive_memory()
-        if not data:
+            result, fds = receive_memory(self.memory, 1)
+        except EOFError:
             self.cut_off = True
-            raise DaemonDeadError(self._last_words)
-        for fd in fds:
-            os.set_inheritable(fd, False)
-        message = _decode_from_memory(data)
-        if isinstance(message, Goodbye):
-            raise DaemonDeadError(message.failure.message)
-        return message, fds[0] if fds else None
+            raise DaemonDeadError(self._last_words) from None
+        return result, fds[0] if fds else None
+
+
+def be_welcomed(memory: socket.socket, sockets: Sockets, boot: str | None = None) -> Welcome:
+    try:
+        memory.settimeout(_HANDSHAKE_SECONDS)
+        memory.connect(str(sockets.memory))
+        data = memory.recv(limits.SMALL_MESSAGE_BYTES)
+    except OSError as error:
+        raise DaemonDeadError(f"cannot attach to kvd in {sockets.directory}: {error}") from None
+    greeting = _decode_greeting(data) if data else None
+    if isinstance(greeting, Goodbye):
+        raise greeting.failure.error()
+    if greeting is None or boot not in (None, greeting.boot):
+        raise DaemonDeadError(f"kvd in {sockets.directory} stopped while attaching")
+    return greeting
+
+
+def receive_memory(memory: socket.socket, most_fds: int) -> tuple[Result, list[int]]:
+    """Raises DaemonDeadError for a goodbye, and EOFError if the daemon went without one."""
+    try:
+        data, fds, _, _ = socket.recv_fds(memory, limits.SMALL_MESSAGE_BYTES, most_fds)
+    except ConnectionResetError:  # it left a request unread. Its goodbye, if any, comes after this error.
+        return receive_memory(memory, most_fds)
+    if not data:
+        raise EOFError
+    for fd in fds:
+        os.set_inheritable(fd, False)
+    message = _decode_from_memory(data)
+    if isinstance(message, Goodbye):
+        raise DaemonDeadError(message.failure.message)
+    return message, fds

@@ -5,8 +5,8 @@ import secrets
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
-from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 from msgspec.structs import replace
 
@@ -16,7 +16,6 @@ from kvd.client.arguments import (
     PullOptions,
     checked_count,
     checked_digest,
-    checked_keys,
     checked_labels,
     checked_priority,
     checked_timeout,
@@ -25,36 +24,19 @@ from kvd.client.calls import Call, failed, new_future
 from kvd.client.dispatch import Dispatch
 from kvd.client.issued import Issued, Name
 from kvd.client.memories import Memories
+from kvd.client.storing import StoreCalls
 from kvd.memory.blocks import pack_blocks
 from kvd.protocol import messages as m
 from kvd.protocol.errors import DaemonDeadError, KvdError, TicketError
+from kvd.protocol.groups import parse_group_ticket
 from kvd.protocol.paths import Sockets
-from kvd.protocol.ticket import Meeting, Ticket, TicketDict, parse_ticket
+from kvd.protocol.ticket import Meeting, Ticket, TicketDict, attachment_of, parse_ticket
+
+if TYPE_CHECKING:
+    from kvd.client.member import Member
 
 RuntimeDir = str | os.PathLike[str] | None
 _PROFILE_SECONDS = 30
-
-
-class Reservation:
-    """Hits that the store keeps until they are released, or a lease has passed."""
-
-    def __init__(self, dispatch: Dispatch, call: Call) -> None:
-        self._dispatch = dispatch
-        self._end = call.end
-        self.found: Future[Any] = call.answer  # how many leading keys are held, or a flag for each key
-
-    @property
-    def ended(self) -> bool:
-        return self._end.done()
-
-    def release(self) -> None:
-        self._dispatch.abort(self._end)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.release()
 
 
 class Core:
@@ -62,8 +44,10 @@ class Core:
         self.memories = Memories(Sockets(runtime_dir), wait)
         self.channel = self.memories.channel
         self._dispatch = Dispatch(self.memories)
+        self.store = StoreCalls(self.memories, self._dispatch)
         self._issued = Issued()
         self._holds: dict[Ticket | Meeting, Future[None]] = {}
+        self._members: WeakSet[Member] = WeakSet()
 
     def offer(
         self, handles: Sequence[str], block_ids: Sequence[int], prompt: bytes, labels: Labels
@@ -94,7 +78,7 @@ class Core:
     def pull(
         self, handle: str, ticket: TicketDict, block_ids: Sequence[int], options: PullOptions
     ) -> Future[None]:
-        return self._transfer(
+        return self._dispatch.transfer(
             lambda id: self._receiving(handle, parse_ticket(ticket), block_ids, options, id)
         )
 
@@ -145,66 +129,61 @@ class Core:
             return failed(error)
 
     def hold(self, ticket: TicketDict) -> None:
-        parsed = parse_ticket(ticket)
+        for parsed in _with_attachment(ticket):
+            self._hold(parsed)
+
+    def release(self, ticket: TicketDict) -> None:
+        for parsed in _with_attachment(ticket):
+            self._release(parsed)
+
+    def _hold(self, parsed: Ticket | Meeting) -> None:
         with self.channel.lock:
             if parsed not in self._holds:
-                future = self._holds[parsed] = self._submit(
+                future = self._holds[parsed] = self._dispatch.submit(
                     lambda id: m.Hold(id, parsed) if isinstance(parsed, Ticket) else m.HoldPush(id, parsed),
                     self._dispatch.now,
                 )
                 future.add_done_callback(lambda _: self._drop_hold(parsed))
 
-    def release(self, ticket: TicketDict) -> None:
-        parsed = parse_ticket(ticket)
+    def _release(self, parsed: Ticket | Meeting) -> None:
         if hold := self._holds.get(parsed):
             self.channel.abort(hold)
-        self._submit(
+        self._dispatch.submit(
             lambda id: m.Release(id, parsed) if isinstance(parsed, Ticket) else m.ReleasePush(id, parsed),
             self._dispatch.in_turn,
         )
 
-    def save(
-        self,
-        handles: Sequence[str],
-        keys: Sequence[bytes],
-        block_ids: Sequence[int],
-        priority: int,
-        labels: Labels,
-    ) -> Future[int]:
-        return self._transfer(partial(_storing, m.Save, list(handles), keys, block_ids, priority, labels))
+    def join(self, ticket: TicketDict, rank: int, timeout: float) -> "Member":
+        from kvd.client.member import Member  # which imports torch
 
-    def load(
-        self, handle: str, keys: Sequence[bytes], block_ids: Sequence[int], priority: int, labels: Labels
-    ) -> Future[None]:
-        return self._transfer(partial(_storing, m.Load, handle, keys, block_ids, priority, labels))
-
-    def lookup(self, handle: str, keys: Sequence[bytes]) -> Future[int]:
-        self.memories.require_other_thread()
-        return self._submit(lambda id: m.Lookup(id, handle, checked_keys(keys)), self._dispatch.now)
-
-    def reserve(self, handle: str, keys: Sequence[bytes], leading: bool) -> Reservation:
-        request = (m.Reserve if leading else m.ReserveAny)(next(self.channel.ids), handle, checked_keys(keys))
-        return Reservation(self._dispatch, self._dispatch.now(Call(request)))
-
-    def reset(self, tier: m.TierName | None, model: str | None) -> Future[int]:
-        return self._submit(lambda id: m.Reset(id, tier, model), self._dispatch.in_turn)
+        group = parse_group_ticket(ticket)
+        member = Member(self._sockets_when_ready(), group, rank, timeout)
+        with self.channel.lock:
+            self._members.add(member)
+        return member
 
     def start_profile(self) -> None:
-        probe.start_profile(self.sockets_when_ready(), _PROFILE_SECONDS)
+        probe.start_profile(self._sockets_when_ready(), _PROFILE_SECONDS)
 
     def stop_profile(self) -> bytes:
-        return probe.stop_profile(self.sockets_when_ready(), _PROFILE_SECONDS)
+        return probe.stop_profile(self._sockets_when_ready(), _PROFILE_SECONDS)
 
-    def sockets_when_ready(self) -> Sockets:
+    def _sockets_when_ready(self) -> Sockets:
         self.memories.require_other_thread()
         self.channel.require_ready()
         return self.channel.sockets
 
     def abort(self, transfer: Future[Any] | TicketDict, handle: str | None = None) -> None:
         self._dispatch.abort(transfer if isinstance(transfer, Future) else self.finished(transfer, handle))
+        if attachment := attachment_of(transfer):
+            self._dispatch.abort(self.finished(attachment))
 
     def close(self, keep_offers: bool) -> None:
         self.memories.require_other_thread()
+        with self.channel.lock:
+            members = list(self._members)
+        for member in members:
+            member.close()
         self.memories.ordering.drain()
         if not keep_offers:
             self.channel.abort_and_wait(lambda call: call.borrows)
@@ -213,15 +192,6 @@ class Core:
             closing.callback(self.memories.ordering.close)
             for memory in list(self.memories.by_handle.values()):
                 closing.callback(self.memories.free, memory.arena)
-
-    def _transfer(self, request: Callable[[int], m.Request]) -> Future[Any]:
-        return self._submit(request, self._dispatch.after_kernels)
-
-    def _submit(self, request: Callable[[int], m.Request], send: Callable[[Call], Call]) -> Future[Any]:
-        try:
-            return send(Call(request(next(self.channel.ids)))).end
-        except KvdError as error:
-            return failed(error)
 
     @staticmethod
     def _receiving(
@@ -265,6 +235,11 @@ class Core:
             del self._holds[ticket]
 
 
+def _with_attachment(ticket: TicketDict) -> list[Ticket | Meeting]:
+    attachment = attachment_of(ticket)
+    return [parse_ticket(ticket), *([parse_ticket(attachment)] if attachment else [])]
+
+
 def _name(ticket: Ticket | Meeting, handle: str | None) -> Name:
     return ticket if isinstance(ticket, Ticket) else (ticket, handle)
 
@@ -273,16 +248,3 @@ def _parse_meeting(ticket: TicketDict) -> Meeting:
     if not isinstance(meeting := parse_ticket(ticket), Meeting):
         raise TicketError("a push needs a ticket from `expect` or `meeting`, not one from `offer`")
     return meeting
-
-
-def _storing(
-    kind: type[m.Save] | type[m.Load],
-    caches: Any,
-    keys: Sequence[bytes],
-    block_ids: Sequence[int],
-    priority: int,
-    labels: Labels,
-    id: int,
-) -> m.Save | m.Load:
-    blocks = pack_blocks(block_ids)
-    return kind(id, caches, checked_keys(keys), blocks, checked_priority(priority), **checked_labels(labels))

@@ -5,10 +5,11 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from kvd.client.calls import Call
+from kvd.client.calls import Call, failed
 from kvd.client.memories import Memories
 from kvd.memory.arena import Wait
 from kvd.protocol.errors import AsleepError, KvdError
+from kvd.protocol.messages import Request
 
 _Fences = list[Callable[[], Wait | None]]
 
@@ -22,6 +23,16 @@ class Dispatch:
     def on_gpu(self, *handles: str) -> bool:
         """Whether any of them is this client's cache on a GPU. Others' caches are theirs to order."""
         return bool(self._fences(handles))
+
+    def submit(self, request: Callable[[int], Request], send: Callable[[Call], Call]) -> Future[Any]:
+        """`request` makes one with the given id. A bad argument fails through the future."""
+        try:
+            return send(Call(request(next(self._channel.ids)))).end
+        except KvdError as error:
+            return failed(error)
+
+    def transfer(self, request: Callable[[int], Request]) -> Future[Any]:
+        return self.submit(request, self.after_kernels)
 
     def now(self, call: Call) -> Call:
         """For a call that touches no block, or none before its `advance`."""

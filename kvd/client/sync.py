@@ -1,12 +1,14 @@
 """The client for threads. All of its calls are thread-safe."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Self, Unpack
 
 from kvd.client.arguments import CacheOptions, Labels, PullOptions
+from kvd.client.attachments import AttachmentOptions, attaching, receiving
 from kvd.client.base import BaseCache, BaseClient
 from kvd.client.core import RuntimeDir
+from kvd.client.group import GROUP_SECONDS, Group
 from kvd.client.sleep import sleep, wake
 from kvd.memory.arena import Arena
 from kvd.protocol.layout import Layout
@@ -66,17 +68,17 @@ class Cache(BaseCache):
         **labels: Unpack[Labels],
     ) -> Future[int]:
         """Store blocks, one key each, in prefix order. The result is how many leading keys are now held."""
-        return self._core.save([self.handle], keys, block_ids, priority, labels)
+        return self._core.store.save([self.handle], keys, block_ids, priority, labels)
 
     def lookup(self, keys: Sequence[bytes]) -> int:
         """How many leading keys the store holds, in any tier."""
-        return self._core.lookup(self.handle, keys).result()
+        return self._core.store.lookup(self.handle, keys).result()
 
     def load(
         self, keys: Sequence[bytes], block_ids: Sequence[int], *, priority: int = 0, **labels: Unpack[Labels]
     ) -> Future[None]:
         """Fill the blocks from the store. Fails unless it holds every key."""
-        return self._core.load(self.handle, keys, block_ids, priority, labels)
+        return self._core.store.load(self.handle, keys, block_ids, priority, labels)
 
     def abort(self, transfer: Future[Any] | TicketDict) -> None:
         """Give up a transfer, or withdraw an offer. The blocks are free once its future is done."""
@@ -138,14 +140,26 @@ class Client(BaseClient):
         **labels: Unpack[Labels],
     ) -> Future[int]:
         """As `Cache.save`, for caches that each hold some of the model's layers and heads."""
-        return self._core.save(handles, keys, block_ids, priority, labels)
+        return self._core.store.save(handles, keys, block_ids, priority, labels)
 
     def reset(self, *, tier: TierName | None = None, model: str | None = None) -> Future[int]:
         """Empty the store, or one tier or model of it. The result is the number of blocks dropped."""
-        return self._core.reset(tier, model)
+        return self._core.store.reset(tier, model)
 
     def abort(self, transfer: Future[Any] | TicketDict) -> None:
         self._core.abort(transfer)
+
+    def join(self, ticket: TicketDict, rank: int, *, timeout: float = GROUP_SECONDS) -> Group:
+        """Take a place in the group of a ticket from `new_group`. Returns once all its ranks have."""
+        return Group(self._core.join(ticket, rank, timeout))
+
+    def attach(self, ticket: TicketDict, values: Mapping[str, Any], *, prompt: bytes = b"") -> TicketDict:
+        """Send a copy of a dict of tensors and plain values with an offer or push. Hand on the result."""
+        return attaching(self._core, ticket, values, prompt)()
+
+    def attachment(self, ticket: TicketDict, **options: Unpack[AttachmentOptions]) -> dict[str, Any]:
+        """The dict that the sender has attached. Each rank of the receiver may take it once."""
+        return receiving(self._core, ticket, options)()
 
     def start_profile(self) -> None:
         """Have the daemon record its transfers, and what its threads do."""

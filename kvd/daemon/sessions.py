@@ -12,6 +12,7 @@ from contextlib import suppress
 
 import structlog
 
+from kvd.daemon.groups import Groups
 from kvd.daemon.requests import Requests
 from kvd.daemon.session import Session
 from kvd.memory.arena import Arena
@@ -21,7 +22,7 @@ from kvd.protocol import limits
 from kvd.protocol.codec import Decoder, encode, id_of
 from kvd.protocol.errors import CapacityError, DaemonDeadError, Failure, InvalidRequestError, KvdError
 from kvd.protocol.mailbox import Mailbox
-from kvd.protocol.messages import Adopt, Create, Goodbye, MemoryRequest, Result, Sleep, Welcome
+from kvd.protocol.messages import Adopt, Create, Goodbye, Join, MemoryRequest, Result, Sleep, Welcome
 
 log = structlog.get_logger()
 _decode_request = Decoder[MemoryRequest](MemoryRequest)
@@ -44,6 +45,7 @@ class Sessions:
         self._caches = caches
         self._requests = requests
         self._mapper = ThreadPoolExecutor(1, "mapper")  # one at a time, so that each sees what memory is left
+        self._groups = Groups(self._mapper)
         self._serving: dict[Session, asyncio.Task[None]] = {}
         self._goodbye = DaemonDeadError("kvd ended this client's session: it did not read its results")
         self.by_token: dict[bytes, Session] = {}
@@ -87,6 +89,7 @@ class Sessions:
             log.warning("client dropped", cause=str(error), exc_info=not isinstance(error, KvdError))
             goodbye = DaemonDeadError(f"kvd ended this client's session: {error}")
         del self.by_token[session.token]
+        self._groups.leave(session.connection)
         session.listening = False
         self._mapper.submit(session.gpu_context.close)
         # The offers of a client that left stand. One that is sent away lives on, and will reuse its blocks.
@@ -101,6 +104,8 @@ class Sessions:
                 await self._create(session, request)
             elif isinstance(request, Sleep):
                 await self._sleep(session, request)
+            elif isinstance(request, Join):
+                await self._groups.join(session.connection, request)
             else:
                 await self._adopt(session, request, fds)
         except KvdError as error:

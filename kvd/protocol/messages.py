@@ -11,6 +11,7 @@ import msgspec
 from kvd.protocol import limits
 from kvd.protocol.codec import Numbered
 from kvd.protocol.errors import Failure, HandshakeError
+from kvd.protocol.groups import GroupTicket
 from kvd.protocol.spec import CacheSpec
 from kvd.protocol.ticket import Meeting, Ticket
 
@@ -104,7 +105,14 @@ class Sleep(Numbered, frozen=True):
     handles: Handles
 
 
-MemoryRequest = Create | Adopt | Sleep
+class Join(Numbered, frozen=True):
+    """Answered once all ranks have come, with descriptors: the group's memory, and a socket to each other."""
+
+    group: GroupTicket
+    rank: int
+
+
+MemoryRequest = Create | Adopt | Sleep | Join
 
 
 # The input socket

@@ -67,6 +67,11 @@ class Meeting(msgspec.Struct, frozen=True):
         return msgspec.structs.asdict(self)
 
 
+def attachment_of(ticket: object) -> TicketDict | None:
+    """The ticket of a dict that travels with an offer."""
+    return ticket.get("attachment") if isinstance(ticket, dict) else None
+
+
 def parse_ticket(value: object) -> Ticket | Meeting:
     try:
         if isinstance(value, dict) and "transfer_id" in value:
