@@ -83,6 +83,14 @@ def test_every_rank_gets_a_copy_of_its_own(join, pool, device):
     assert same(results[2], sample(device=device))
 
 
+def test_tensors_that_are_not_copied_are_safe_to_touch_after_closing(join, pool):
+    groups = join(2)
+    _, got = pool.map(lambda group: group.broadcast(sample(), copy=False), groups)
+    for group in groups:
+        group.close()
+    assert same(got, sample())
+
+
 def test_every_dtype_arrives_bit_for_bit():
     arena, raw = HostArena.create(1 << 16), torch.randint(2, (4, 64), dtype=torch.uint8)
     dtypes = {dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
@@ -100,7 +108,7 @@ def test_changing_sources_never_tear_a_dict(join):
         for step in range(300):
             source = step * step // 7 % group.size
             values = {"x": torch.full([200_000], step, dtype=torch.int32)} if source == group.rank else None
-            assert (group.broadcast(values, source)["x"].numpy() == step).all()
+            assert (group.broadcast(values, source, copy=step % 3 == 0)["x"].numpy() == step).all()
 
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(run, join(4)))
@@ -144,7 +152,7 @@ def test_a_slow_rank_ends_the_group_and_gets_nothing_stale(join, pool):
     for step in (2, 3):
         with pytest.raises(TransferError, match=cause):
             source.broadcast({"step": step}, timeout=0.5)
-    assert second.result() == slow.broadcast() == {"step": 2}
+    assert re.search(cause, str(second.exception()))
     for group in (prompt, slow):
         with pytest.raises(TransferError, match=cause):
             group.broadcast()

@@ -33,13 +33,15 @@ class Group(BaseGroup):
         src: int = 0,
         *,
         device: str | None = None,
+        copy: bool = True,
         timeout: float = GROUP_SECONDS,
     ) -> dict[str, Any]:
-        """Every rank calls it, and gets the `values` that rank `src` gave. That rank returns when all have.
+        """Every rank calls it, and gets the `values` that rank `src` gave.
 
-        Tensors that were on a GPU arrive on `device`, by default the current GPU.
+        Tensors that were on a GPU arrive on `device`, by default the current GPU. With `copy=False`
+        the others are the group's own memory: only read them, and only until this rank's next broadcast.
         """
-        return self._member.take(self._member.prepare(values, src, device, timeout))
+        return self._member.take(self._member.prepare(values, src, device, timeout, copy))
 
 
 class AsyncGroup(BaseGroup):
@@ -49,10 +51,11 @@ class AsyncGroup(BaseGroup):
         src: int = 0,
         *,
         device: str | None = None,
+        copy: bool = True,
         timeout: float = GROUP_SECONDS,  # noqa: ASYNC109 (it names the silent rank)
     ) -> dict[str, Any]:
         """Cancelling it ends the group."""
-        turn = self._member.prepare(values, src, device, timeout)
+        turn = self._member.prepare(values, src, device, timeout, copy)
         try:
             return await asyncio.to_thread(self._member.take, turn)
         except asyncio.CancelledError:

@@ -1,8 +1,7 @@
 """Broadcasts among the workers of one node, through memory and sockets that the daemon has handed out.
 
-1. Only the source writes the memory, and only when every other rank has said that it is not reading: by its
-   receipt for the last broadcast if that had the same source, else by a note that it is ready.
-2. The source then tells each rank, and returns when it has all their receipts.
+1. Each rank begins a broadcast by telling the source that it is ready: it has done with the memory.
+2. The source waits for all of them, writes the memory, and tells each. Nobody else writes.
 3. Every note names its broadcast. A note out of turn, a silence or a closed socket ends the group for good,
    and a rank that ends it tells the others why. So nobody reads another broadcast's bytes.
 """
@@ -12,7 +11,7 @@ import select
 import socket
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from enum import Enum
 from typing import Any, NamedTuple
@@ -37,7 +36,6 @@ _LONGEST_POLL_SECONDS = 3600
 class _Said(Enum):
     READY = 0
     WRITTEN = 1
-    READ = 2
 
 
 _Note = tuple[int, _Said] | str  # of the broadcast with that number, or why the group has ended
@@ -52,6 +50,7 @@ class Turn(NamedTuple):
     values: Mapping[str, Any] | None
     gpu: torch.device
     timeout: float
+    copy: bool
 
 
 class Member:
@@ -65,17 +64,16 @@ class Member:
         self._links = {other: socket.socket(fileno=fd) for other, fd in zip(others, fds, strict=True)}
         self._arena = HostArena(memory)
         self._number = 0
-        self._last_source: int | None = None
         self._busy = threading.Lock()
         self._cause: str | None = None
 
     def prepare(
-        self, values: Mapping[str, Any] | None, source: int, device: str | None, timeout: float
+        self, values: Mapping[str, Any] | None, source: int, device: str | None, timeout: float, copy: bool
     ) -> Turn:
         """What fails here leaves the group as it was."""
         require_int("src", source, least=0, most=self.size - 1)
         parcel = Parcel(values, self._arena.nbytes) if source == self.rank else None
-        return Turn(source, parcel, values, gpu_named(device), _seconds(timeout))
+        return Turn(source, parcel, values, gpu_named(device), _seconds(timeout), copy)
 
     def take(self, turn: Turn) -> dict[str, Any]:
         if not self._busy.acquire(blocking=False):
@@ -85,7 +83,6 @@ class Member:
                 raise TransferError(self._cause)
             self._number += 1
             values = self._send(turn, turn.parcel) if turn.parcel else self._receive(turn)
-            self._last_source = turn.source
         except BaseException as error:
             self.end(str(error) if isinstance(error, KvdError) else f"rank {self.rank} failed: {error!r}")
             raise
@@ -107,31 +104,26 @@ class Member:
         with self._busy:
             for link in self._links.values():
                 link.close()
-            self._arena.close()
+            self._arena.detach()  # tensors that were not copied may outlive the group
 
     def _send(self, turn: Turn, parcel: Parcel) -> dict[str, Any]:
-        others, deadline = list(self._links), time.monotonic() + turn.timeout
-        if self._last_source != self.rank:
-            self._hear(others, _Said.READY, deadline, turn.timeout)
+        self._hear(self._links, _Said.READY, turn.timeout)
         parcel.write(self._arena)
-        for rank in others:
+        for rank in self._links:
             self._tell(rank, (self._number, _Said.WRITTEN))
-        self._hear(others, _Said.READ, deadline, turn.timeout)
         return dict(turn.values or {})
 
     def _receive(self, turn: Turn) -> dict[str, Any]:
-        if self._last_source != turn.source:
-            self._tell(turn.source, (self._number, _Said.READY))
-        self._hear([turn.source], _Said.WRITTEN, time.monotonic() + turn.timeout, turn.timeout)
-        values = read_parcel(self._arena, turn.gpu)
-        self._tell(turn.source, (self._number, _Said.READ))
-        return values
+        self._tell(turn.source, (self._number, _Said.READY))
+        self._hear([turn.source], _Said.WRITTEN, turn.timeout)
+        return read_parcel(self._arena, turn.gpu, copy=turn.copy)
 
     def _tell(self, rank: int, note: _Note) -> None:
         with suppress(OSError):  # if the rank has gone, whoever waits for it learns that
             self._links[rank].send(encode(note), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
-    def _hear(self, ranks: list[int], expected: _Said, deadline: float, timeout: float) -> None:
+    def _hear(self, ranks: Iterable[int], expected: _Said, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
         silent, poller = {self._links[rank].fileno(): rank for rank in ranks}, select.poll()
         for fd in silent:
             poller.register(fd, select.POLLIN)

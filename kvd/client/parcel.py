@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Annotated, Any
 
 import msgspec
+import numpy as np
 import torch
 from msgspec.msgpack import Ext
 
@@ -98,10 +99,10 @@ def gpu_named(device: str | torch.device | None) -> torch.device:
         raise InvalidRequestError(f'device is {device!r}; write "cpu" or "cuda:N"') from None
 
 
-def read_parcel(arena: Arena, gpu: torch.device) -> dict[str, Any]:
-    """The result shares no memory with the arena."""
+def read_parcel(arena: Arena, gpu: torch.device, *, copy: bool = True) -> dict[str, Any]:
+    """With `copy`, the result shares no memory with the arena."""
     try:
-        values = _Reader(arena, gpu).read()
+        values = _Reader(arena, gpu, copy).read()
     except (msgspec.DecodeError, KeyError, TypeError, ValueError, RuntimeError, AssertionError) as error:
         raise TransferError(f"the dict cannot be read: {error}") from None
     if not isinstance(values, dict):
@@ -110,33 +111,40 @@ def read_parcel(arena: Arena, gpu: torch.device) -> dict[str, Any]:
 
 
 class _Reader:
-    def __init__(self, arena: Arena, gpu: torch.device) -> None:
+    def __init__(self, arena: Arena, gpu: torch.device, copy: bool) -> None:
         self._arena = arena
         self._gpu = gpu
+        self._copy = copy
+        self._bytes = np.asarray(arena)
         self._offset = 0
 
     def read(self) -> object:
         (length,) = _LENGTH.unpack(ctypes.string_at(self._arena.address, _LENGTH.size))
-        header = ctypes.string_at(self._take(_LENGTH.size + length) + _LENGTH.size, length)
+        header = ctypes.string_at(
+            self._arena.address + self._take(_LENGTH.size + length) + _LENGTH.size, length
+        )
         return msgspec.msgpack.decode(header, ext_hook=self._extension)
 
     def _extension(self, code: int, data: memoryview) -> object:
         if code == _TUPLE:
             return tuple(msgspec.msgpack.decode(data, ext_hook=self._extension))
         name, shape, was_on_gpu = _decode_tensor(data)
-        dtype = _DTYPES[name]
-        address = self._take(math.prod(shape) * dtype.itemsize)
-        tensor = torch.empty(shape, dtype=dtype, device="cpu")
-        ctypes.memmove(tensor.data_ptr(), address, tensor.nbytes)
+        dtype, count = _DTYPES[name], math.prod(shape)
+        offset = self._take(count * dtype.itemsize)
+        if count and (not self._copy or (was_on_gpu and self._gpu.type != "cpu")):
+            tensor = torch.frombuffer(self._bytes, dtype=dtype, count=count, offset=offset).view(shape)
+        else:
+            tensor = torch.empty(shape, dtype=dtype, device="cpu")
+            ctypes.memmove(tensor.data_ptr(), self._arena.address + offset, tensor.nbytes)
         return tensor.to(self._gpu) if was_on_gpu else tensor
 
     def _take(self, nbytes: int) -> int:
-        """The address of the next bytes."""
+        """The offset of the next bytes."""
         if self._offset + nbytes > self._arena.nbytes:
             raise ValueError("it names more bytes than it has")
-        address = self._arena.address + self._offset
+        offset = self._offset
         self._offset += _padded(nbytes)
-        return address
+        return offset
 
 
 def _padded(nbytes: int) -> int:

@@ -9,6 +9,7 @@ import os
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import click
 import msgspec
@@ -22,7 +23,7 @@ from kvd.cli.show import table
 from tests.benchmarks.report import console, ms
 
 RANKS = 4
-PAUSE = 0.003  # before a round, for the other ranks to check the last one and come to wait
+PAUSE = 0.003  # before and after a round, so that no barrier or check takes a core from it
 SHAPES = {
     "hidden_states": ((120, 4096), torch.bfloat16),
     "input_ids": ((4096,), torch.int32),
@@ -71,7 +72,11 @@ def run_rank(rank, runtime_dir, ticket, rounds):
     ]
     times = {}
     with Client(runtime_dir) as client, client.join(ticket, rank) as group:
-        ways = {"kvd": group.broadcast, **gloo_ways(rank, flat)}
+        ways = {
+            "kvd, copy=False": partial(group.broadcast, copy=False),
+            "kvd": group.broadcast,
+            **gloo_ways(rank, flat),
+        }
         # In turns, so that all meet the same noise.
         for _, placement, (name, way) in itertools.product(range(4), ("free", "pinned"), ways.items()):
             for thread in psutil.Process().threads():
@@ -84,6 +89,7 @@ def run_rank(rank, runtime_dir, ticket, rounds):
                 began = time.monotonic()
                 got = way(values)
                 times.setdefault((name, placement), []).append(time.monotonic() if rank else began)
+                time.sleep(PAUSE)
                 dist.barrier()
                 for key, sent in views(pattern).items():
                     assert torch.equal(got[key].view(torch.uint8), sent.view(torch.uint8))
@@ -106,10 +112,13 @@ def main(rounds):
         for key in times[0]
     }
     best = {name: min(medians[name, "free"], medians[name, "pinned"]) for name, _ in medians}
-    shown = table("1 MiB to three ranks", "free", "pinned", "best, to kvd's best")
+    shown = table("1 MiB to three ranks", "free", "pinned", "best, to the first's")
     for name, seconds in best.items():
         shown.add_row(
-            name, ms(medians[name, "free"]), ms(medians[name, "pinned"]), f"{seconds / best['kvd']:.2f}x"
+            name,
+            ms(medians[name, "free"]),
+            ms(medians[name, "pinned"]),
+            f"{seconds / best['kvd, copy=False']:.2f}x",
         )
     console.print(shown, f"Medians of {rounds} rounds. Every byte of every round was checked.")
 
