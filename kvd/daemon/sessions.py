@@ -135,6 +135,7 @@ class Sessions:
             loop = asyncio.get_running_loop()
             arena = await loop.run_in_executor(self._mapper, _map_arena, session, request, fds.pop())
         try:
+            self._require_no_other_owner(session, [request.handle])
             self._caches.adopt(request.handle, request.spec, arena)
         except KvdError:
             if not self._caches.serves(arena):
@@ -147,13 +148,17 @@ class Sessions:
     async def _sleep(self, session: Session, request: Sleep) -> None:
         """A new daemon hears of sleeping caches this way too, so that it can say why it refuses them."""
         _require_room(session, request.handles)
-        if any(handle in self._caches for handle in set(request.handles) - session.handles):
-            raise InvalidRequestError("the cache is not this client's")
+        self._require_no_other_owner(session, request.handles)
         session.handles.update(request.handles)
         self._mapper.submit(session.gpu_context.close)
         await self._requests.sleep(session, request.handles)
         log.info("caches asleep", caches=len(request.handles))
         session.connection.send(encode(Result(request.id)))
+
+    def _require_no_other_owner(self, session: Session, handles: list[str]) -> None:
+        """Others may know a handle, to offer its blocks. That must not make it theirs while it sleeps."""
+        if any(not other.handles.isdisjoint(handles) for other in self._serving if other is not session):
+            raise InvalidRequestError("the cache is not this client's")
 
 
 def _require_room(session: Session, handles: list[str]) -> None:

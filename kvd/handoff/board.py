@@ -36,7 +36,7 @@ class Board:
     def post(self, transfer_id: str, ticket: Ticket, seat: Seat) -> None:
         entry = self._use(transfer_id)
         if not entry.senders.admit(seat):
-            raise in_use(transfer_id)
+            raise in_use()
         if entry.failure:
             raise entry.failure.error()
         earlier = entry.ticket.shards if entry.ticket else ()
@@ -75,5 +75,6 @@ class Board:
         return entry
 
 
-def in_use(transfer_id: str) -> TicketError:
-    return TicketError(f"the transfer id {transfer_id!r} is in use already")
+def in_use() -> TicketError:
+    """It does not name the id, which is a ticket's secret: errors go to the log and to `kvd explain`."""
+    return TicketError("the transfer id is in use already")

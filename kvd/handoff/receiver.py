@@ -58,7 +58,7 @@ class Receiver:
         """Pull what a sender pushes, as it comes. If that fails, the sender is told why."""
         key = meeting.transfer_id, order.cache.spec.seat
         if key in self._expected:
-            raise in_use(meeting.transfer_id)
+            raise in_use()
         with order.cache.writing(order.blocks):
             self._expected.add(key)
             try:

@@ -58,7 +58,7 @@ class Sender:
         offered = self._pushes.get(transfer_id or "") or Offered(secrets.token_hex(16), prompt, transfer_id)
         spec = stake.stocks[0].cache.spec
         if transfer_id and not (offered.prompt == prompt and offered.senders.admit(spec.seat)):
-            raise in_use(transfer_id)
+            raise in_use()
         offered.join(stake)
         if offered.secret not in self.offered:
             self.offered[offered.secret] = offered

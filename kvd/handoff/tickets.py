@@ -44,7 +44,7 @@ class Tickets:
             source = await self.source_of(meeting)
             if ticket := await source.collect(meeting.transfer_id, min(left, _REMINDER_SECONDS)):
                 return ticket
-        raise TransferError(f"the push {meeting.transfer_id!r} did not come within {seconds:g} s")
+        raise TransferError(f"the push did not come within {seconds:g} s")
 
     async def hold(self, ticket: Ticket | Meeting) -> None:
         """Renew the ticket's leases until its offers have ended."""
