@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, Self, TypeVar, Unpack
 
-from kvd.client.arguments import CacheOptions, Labels, PullOptions
+from kvd.client.arguments import CacheOptions, Labels, PullOptions, SaveOptions
 from kvd.client.attachments import AttachmentOptions, attaching, receiving
 from kvd.client.base import BaseCache, BaseClient
 from kvd.client.core import Core
@@ -92,9 +92,9 @@ class AsyncCache(BaseCache):
         block_ids: Sequence[int],
         *,
         priority: int = BACKGROUND,
-        **labels: Unpack[Labels],
+        **options: Unpack[SaveOptions],
     ) -> int:
-        future = self._core.store.save([self.handle], keys, block_ids, priority, labels)
+        future = self._core.store.save([self.handle], keys, block_ids, priority, options)
         return await _result_or_abort(self._core, future)
 
     async def lookup(self, keys: Sequence[bytes]) -> int:
@@ -154,14 +154,20 @@ class AsyncClient(BaseClient):
         block_ids: Sequence[int],
         *,
         priority: int = BACKGROUND,
-        **labels: Unpack[Labels],
+        **options: Unpack[SaveOptions],
     ) -> int:
         return await _result_or_abort(
-            self._core, self._core.store.save(handles, keys, block_ids, priority, labels)
+            self._core, self._core.store.save(handles, keys, block_ids, priority, options)
         )
 
     async def reset(self, *, tier: TierName | None = None, model: str | None = None) -> int:
         return await _result(self._core.store.reset(tier, model))
+
+    async def reset_multimodal(self, *, tier: TierName | None = None, model: str | None = None) -> int:
+        return await _result(self._core.store.reset_multimodal(tier, model))
+
+    async def load_adapter(self, model: str, name: str, digest: bytes) -> int:
+        return await _result(self._core.store.load_adapter(model, name, digest))
 
     async def join(self, ticket: TicketDict, rank: int, *, timeout: float = GROUP_SECONDS) -> AsyncGroup:  # noqa: ASYNC109
         return AsyncGroup(await asyncio.to_thread(self._core.join, ticket, rank, timeout))

@@ -36,6 +36,12 @@ class Labels(TypedDict, total=False):
     traceparent: str
 
 
+class SaveOptions(Labels, total=False):
+    salt: str | None  # the request's cache salt, which names its tenant. Only a digest of it is sent.
+    adapter: tuple[str, bytes] | None  # its name, and a digest of its contents
+    images_from: int | None  # the first key that may depend on an image, by default 0. None: no key does
+
+
 class PullOptions(Labels, total=False):
     start: int  # how many of its own blocks the receiver has already
     prompt: bytes
@@ -79,6 +85,24 @@ def checked_labels(options: Labels, others: Container[str] = ()) -> Labels:
             raise InvalidRequestError(f"{name} must be a string")
         labels[name] = text[-limits.LABEL_CHARACTERS :].encode(errors="replace").decode()
     return labels
+
+
+def checked_tenant(salt: str | None) -> bytes | None:
+    if not isinstance(salt, str | None):
+        raise InvalidRequestError("salt must be a string")
+    return hashlib.sha256(salt.encode(errors="surrogatepass")).digest() if salt else None
+
+
+def checked_adapter(adapter: object) -> tuple[str, bytes]:
+    match adapter:
+        case (str(name), bytes(digest)) if (
+            0 < len(name) <= limits.LABEL_CHARACTERS and 0 < len(digest) <= limits.PROMPT_DIGEST_BYTES
+        ):
+            return name, digest
+    raise InvalidRequestError(
+        f"an adapter needs a name of 1 to {limits.LABEL_CHARACTERS} characters, "
+        f"and a digest of 1 to {limits.PROMPT_DIGEST_BYTES} bytes"
+    )
 
 
 def checked_digest(prompt: bytes) -> bytes:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from kvd.client.core import Core, RuntimeDir
 from kvd.client.memories import Memory
 from kvd.client.storing import Reservation
+from kvd.client.watch import Watch
 from kvd.protocol import limits
 from kvd.protocol.layout import Layout, require_int
 from kvd.protocol.status import Counters
@@ -58,6 +59,10 @@ class BaseClient:
     def reserve(self, handle: str, keys: Sequence[bytes], *, leading: bool = True) -> Reservation:
         """As `Cache.reserve`, for the model of the cache with this handle."""
         return self._core.store.reserve(handle, keys, leading)
+
+    def watch(self, handle: str) -> Watch:
+        """The changes to the store's blocks for the model of the cache with this handle, from now on."""
+        return Watch(self._core.channel, handle)
 
 
 class BaseCache:

@@ -1,10 +1,12 @@
 """A client's unfinished requests."""
 
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
 from kvd.protocol import limits
 from kvd.protocol import messages as m
+from kvd.protocol.changes import Change
 from kvd.protocol.codec import encode
 from kvd.protocol.errors import CapacityError, InvalidRequestError, KvdError
 
@@ -43,7 +45,7 @@ class Call:
         self.end = new_future()
         self.answer = new_future() if isinstance(request, m.Offer | m.Expect | m.Reserve) else self.end
         self.freed = new_future() if isinstance(request, m.Offer | m.Push) else self.end
-        self.advances: list[m.Advance] = []  # that came while it waited for a daemon
+        self.advances: list[m.Advance | m.Retell] = []  # that came while it waited for a daemon
         self.deadline: float | None = None  # while it waits for a daemon
         self.aborted = False
         self.handles = _handles(request)
@@ -52,6 +54,7 @@ class Call:
         self.borrows = False  # it reads the blocks of another client's cache
         self.fills_gpu = False
         self.cause: KvdError | None = None  # why the client itself aborted it
+        self.on_changes: Callable[[list[Change]], None] = lambda _: None  # for a watch
 
     @property
     def harmless_to_drop(self) -> bool:

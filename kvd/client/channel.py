@@ -28,7 +28,7 @@ from kvd.protocol.errors import (
     InvalidRequestError,
     KvdError,
 )
-from kvd.protocol.messages import Abort, Advance, Free, MemoryRequest, Result, Welcome
+from kvd.protocol.messages import Abort, Advance, Free, MemoryRequest, Result, Retell, Welcome
 from kvd.protocol.paths import Sockets
 
 _RETRY_SECONDS = 0.05
@@ -88,13 +88,12 @@ class Channel:
             self._forget(call)
         call.finish(AbortedError("the request was aborted"))
 
-    def advance(self, call: Call, blocks: bytes, layers: int | None) -> None:
-        advance = Advance(call.request.id, blocks, layers)
+    def amend(self, call: Call, amendment: Advance | Retell) -> None:
         with self.lock:
-            if advance.id in self._unsent:
-                call.advances.append(advance)
-            elif self._connection and advance.id in self._calls:
-                self._connection.amend(advance)
+            if amendment.id in self._unsent:
+                call.advances.append(amendment)
+            elif self._connection and amendment.id in self._calls:
+                self._connection.amend(amendment)
 
     def abort_and_wait(self, chosen: Callable[[Call], bool]) -> None:
         futures = [call.end for call in self.calls(chosen)]
@@ -288,6 +287,8 @@ class Channel:
                 os.close(fd)
         elif result.parked:
             call.free()
+        elif result.changes is not None:
+            call.on_changes(result.changes)
         elif not result.last:
             call.answer.set_result(result.value)
         else:

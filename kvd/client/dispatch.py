@@ -9,7 +9,7 @@ from kvd.client.calls import Call, failed
 from kvd.client.memories import Memories
 from kvd.memory.arena import Wait
 from kvd.protocol.errors import AsleepError, KvdError
-from kvd.protocol.messages import Request
+from kvd.protocol.messages import Advance, Request
 
 _Fences = list[Callable[[], Wait | None]]
 
@@ -61,7 +61,7 @@ class Dispatch:
 
         def send() -> None:
             if not call.cause:  # it would vouch for an earlier layer too
-                self._channel.advance(call, blocks, layers)
+                self._channel.amend(call, Advance(call.request.id, blocks, layers))
 
         if fences := self._fences(call.handles):
             self._ordering.submit(fences, send, fail)

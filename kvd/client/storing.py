@@ -2,10 +2,18 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future
-from functools import partial
 from typing import Any, Self
 
-from kvd.client.arguments import Labels, checked_keys, checked_labels, checked_priority
+from kvd.client.arguments import (
+    Labels,
+    SaveOptions,
+    checked_adapter,
+    checked_count,
+    checked_keys,
+    checked_labels,
+    checked_priority,
+    checked_tenant,
+)
 from kvd.client.calls import Call
 from kvd.client.dispatch import Dispatch
 from kvd.client.memories import Memories
@@ -46,16 +54,28 @@ class StoreCalls:
         keys: Sequence[bytes],
         block_ids: Sequence[int],
         priority: int,
-        labels: Labels,
+        options: SaveOptions,
     ) -> Future[int]:
-        return self._dispatch.transfer(
-            partial(_storing, m.Save, list(handles), keys, block_ids, priority, labels)
-        )
+        def request(id: int) -> m.Save:
+            adapter = options.get("adapter")
+            return m.Save(
+                id,
+                list(handles),
+                *_checked(keys, block_ids, priority),
+                tenant=checked_tenant(options.get("salt")),
+                adapter=None if adapter is None else checked_adapter(adapter),
+                images_from=checked_count("images_from", options.get("images_from", 0)),
+                **checked_labels(options, others=SaveOptions.__optional_keys__),
+            )
+
+        return self._dispatch.transfer(request)
 
     def load(
         self, handle: str, keys: Sequence[bytes], block_ids: Sequence[int], priority: int, labels: Labels
     ) -> Future[None]:
-        return self._dispatch.transfer(partial(_storing, m.Load, handle, keys, block_ids, priority, labels))
+        return self._dispatch.transfer(
+            lambda id: m.Load(id, handle, *_checked(keys, block_ids, priority), **checked_labels(labels))
+        )
 
     def lookup(self, handle: str, keys: Sequence[bytes]) -> Future[int]:
         self._memories.require_other_thread()
@@ -70,15 +90,16 @@ class StoreCalls:
     def reset(self, tier: m.TierName | None, model: str | None) -> Future[int]:
         return self._dispatch.submit(lambda id: m.Reset(id, tier, model), self._dispatch.in_turn)
 
+    def reset_multimodal(self, tier: m.TierName | None, model: str | None) -> Future[int]:
+        return self._dispatch.submit(lambda id: m.ResetMultimodal(id, tier, model), self._dispatch.in_turn)
 
-def _storing(
-    kind: type[m.Save] | type[m.Load],
-    caches: Any,
-    keys: Sequence[bytes],
-    block_ids: Sequence[int],
-    priority: int,
-    labels: Labels,
-    id: int,
-) -> m.Save | m.Load:
-    blocks = pack_blocks(block_ids)
-    return kind(id, caches, checked_keys(keys), blocks, checked_priority(priority), **checked_labels(labels))
+    def load_adapter(self, model: str, name: str, digest: bytes) -> Future[int]:
+        return self._dispatch.submit(
+            lambda id: m.LoadAdapter(id, model, *checked_adapter((name, digest))), self._dispatch.in_turn
+        )
+
+
+def _checked(
+    keys: Sequence[bytes], block_ids: Sequence[int], priority: int
+) -> tuple[list[bytes], bytes, int]:
+    return checked_keys(keys), pack_blocks(block_ids), checked_priority(priority)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Self, Unpack
 
-from kvd.client.arguments import CacheOptions, Labels, PullOptions
+from kvd.client.arguments import CacheOptions, Labels, PullOptions, SaveOptions
 from kvd.client.attachments import AttachmentOptions, attaching, receiving
 from kvd.client.base import BaseCache, BaseClient
 from kvd.client.core import RuntimeDir
@@ -65,10 +65,10 @@ class Cache(BaseCache):
         block_ids: Sequence[int],
         *,
         priority: int = BACKGROUND,
-        **labels: Unpack[Labels],
+        **options: Unpack[SaveOptions],
     ) -> Future[int]:
         """Store blocks, one key each, in prefix order. The result is how many leading keys are now held."""
-        return self._core.store.save([self.handle], keys, block_ids, priority, labels)
+        return self._core.store.save([self.handle], keys, block_ids, priority, options)
 
     def lookup(self, keys: Sequence[bytes]) -> int:
         """How many leading keys the store holds, in any tier."""
@@ -137,14 +137,22 @@ class Client(BaseClient):
         block_ids: Sequence[int],
         *,
         priority: int = BACKGROUND,
-        **labels: Unpack[Labels],
+        **options: Unpack[SaveOptions],
     ) -> Future[int]:
         """As `Cache.save`, for caches that each hold some of the model's layers and heads."""
-        return self._core.store.save(handles, keys, block_ids, priority, labels)
+        return self._core.store.save(handles, keys, block_ids, priority, options)
 
     def reset(self, *, tier: TierName | None = None, model: str | None = None) -> Future[int]:
         """Empty the store, or one tier or model of it. The result is the number of blocks dropped."""
         return self._core.store.reset(tier, model)
+
+    def reset_multimodal(self, *, tier: TierName | None = None, model: str | None = None) -> Future[int]:
+        """As `reset`, for the blocks that may depend on an image."""
+        return self._core.store.reset_multimodal(tier, model)
+
+    def load_adapter(self, model: str, name: str, digest: bytes) -> Future[int]:
+        """Retire the blocks of other contents under this adapter's name. The result is how many there were."""
+        return self._core.store.load_adapter(model, name, digest)
 
     def abort(self, transfer: Future[Any] | TicketDict) -> None:
         self._core.abort(transfer)

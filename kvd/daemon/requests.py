@@ -4,13 +4,14 @@ import asyncio
 from collections.abc import Coroutine
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import structlog
 
 from kvd.daemon.departures import Departures
 from kvd.daemon.journal import Journal
-from kvd.daemon.session import Session
+from kvd.daemon.session import Done, Session
+from kvd.daemon.storing import Storing
 from kvd.handoff.offered import Stake
 from kvd.handoff.receiver import Order, Receiver
 from kvd.handoff.sender import Sender
@@ -27,19 +28,14 @@ from kvd.store.store import Store
 log = structlog.get_logger()
 
 
-class _Done(NamedTuple):
-    value: int | None = None
-    nbytes: int = 0
-
-
-_NOTHING = _Done()
+_NOTHING = Done()
 
 
 class Requests:
     def __init__(
         self, caches: Caches, sender: Sender, receiver: Receiver, store: Store, journal: Journal, lease: float
     ) -> None:
-        self._store = store
+        self._storing = Storing(store, lease)
         self._lease = lease
         self._caches = caches
         self._sender = sender
@@ -81,7 +77,7 @@ class Requests:
             raise InvalidRequestError(f"request id {request.id} is in use")
         if session.requests >= limits.REQUESTS_PER_CLIENT:
             raise CapacityError(f"this client has {limits.REQUESTS_PER_CLIENT:,} unfinished requests already")
-        spawn, answer = partial(self._spawn, session, request), partial(_answer, session, request.id)
+        spawn, storing = partial(self._spawn, session, request), self._storing
         watch = self._departures.watch
         match request:
             case m.Pull() | m.Expect():
@@ -100,21 +96,21 @@ class Requests:
                 spawn(self._tickets.release(request.ticket))
             case m.Save():
                 caches = [self._caches[handle] for handle in request.handles]
-                watch(spawn(self._save(caches, request)), caches, writes=False)
+                watch(spawn(storing.save(caches, request)), caches, writes=False)
                 session.saves.add(request.id)
             case m.Load():
                 cache = self._own(session, request.handle)
-                watch(spawn(self._load(cache, request)), [cache], writes=True)
+                watch(spawn(storing.load(cache, request)), [cache], writes=True)
             case m.Lookup():
-                spec = self._caches[request.handle].spec.stored
-                self._store.lookup(spec, request.keys, partial(answer, last=True))
+                storing.lookup(session, self._caches[request.handle], request)
             case m.Reserve():
-                reserve = (
-                    self._store.reserve_any if isinstance(request, m.ReserveAny) else self._store.reserve
-                )
-                spawn(reserve(self._caches[request.handle].spec.stored, request.keys, answer, self._lease))
+                spawn(storing.reserve(session, self._caches[request.handle], request))
             case m.Reset():
-                spawn(self._reset(request))
+                spawn(storing.reset(request))
+            case m.LoadAdapter():
+                spawn(storing.load_adapter(request))
+            case m.Watch():
+                spawn(storing.watch(session, self._caches[request.handle].spec.stored.identity, request.id))
             case m.Free():
                 _require_own(session, request.handle)
                 session.handles.remove(request.handle)
@@ -128,6 +124,8 @@ class Requests:
                 self._sender.withdraw(stake.secret)
             elif task := session.tasks.get(amendment.id):
                 task.cancel()
+        elif isinstance(amendment, m.Retell):
+            self._storing.retell(session, amendment)
         elif early := session.early.get(amendment.id):
             early.set()
         elif stake:
@@ -141,7 +139,7 @@ class Requests:
         _require_own(session, handle)
         return self._caches[handle]
 
-    async def _receive(self, session: Session, cache: ServedCache, request: m.Pull | m.Expect) -> _Done:
+    async def _receive(self, session: Session, cache: ServedCache, request: m.Pull | m.Expect) -> Done:
         blocks = unpack_blocks(request.blocks)
         order = partial(Order, cache, blocks, request.start, request.prompt, request.priority)
         if isinstance(request, m.Pull):
@@ -149,25 +147,11 @@ class Requests:
         else:
             accepted = partial(_accept, session, request.id)
             await self._receiver.expect(order(request.timeout or self._lease), request.ticket, accepted)
-        return _Done(nbytes=len(blocks) * cache.spec.layout.block_bytes)
-
-    async def _save(self, caches: list[ServedCache], request: m.Save) -> _Done:
-        saved = await self._store.save(caches, request.keys, unpack_blocks(request.blocks), request.priority)
-        return _Done(saved.held, saved.nbytes)
-
-    async def _load(self, cache: ServedCache, request: m.Load) -> _Done:
-        blocks = unpack_blocks(request.blocks)
-        await self._store.load(cache, request.keys, blocks, request.priority)
-        return _Done(nbytes=len(blocks) * cache.spec.layout.block_bytes)
+        return Done(nbytes=len(blocks) * cache.spec.layout.block_bytes)
 
     def _free(self, session: Session, request: m.Free) -> None:
         self._departures.close(request.handle)
         self._end(session, request, None)
-
-    async def _reset(self, request: m.Reset) -> _Done:
-        blocks = await self._store.reset(request.tier, request.model)
-        log.info("store reset", tier=request.tier, model=request.model, blocks=blocks)
-        return _Done(blocks)
 
     def _push(self, session: Session, request: m.Push) -> None:
         cache = self._own(session, request.handle)
@@ -189,7 +173,7 @@ class Requests:
         def ended(error: KvdError | None) -> None:
             del session.offers[request.id]
             nbytes = total * sum(cache.spec.layout.block_bytes for cache in caches)
-            self._end(session, request, error, _NOTHING if error else _Done(nbytes=nbytes))
+            self._end(session, request, error, _NOTHING if error else Done(nbytes=nbytes))
 
         stake = Stake([Stock(cache, total) for cache in caches], parked, ended)
         with ExitStack() as refusal:
@@ -202,13 +186,13 @@ class Requests:
         return ticket
 
     def _spawn(
-        self, session: Session, request: Request, work: Coroutine[Any, Any, _Done | None]
-    ) -> asyncio.Task[_Done | None]:
+        self, session: Session, request: Request, work: Coroutine[Any, Any, Done | None]
+    ) -> asyncio.Task[Done | None]:
         task = session.tasks[request.id] = asyncio.create_task(work)
         task.add_done_callback(partial(self._task_ended, session, request))
         return task
 
-    def _task_ended(self, session: Session, request: Request, task: asyncio.Task[_Done | None]) -> None:
+    def _task_ended(self, session: Session, request: Request, task: asyncio.Task[Done | None]) -> None:
         del session.tasks[request.id]
         session.saves.discard(request.id)
         session.early.pop(request.id, None)
@@ -223,7 +207,7 @@ class Requests:
         self._end(session, request, AbortedError(cause or "the request was aborted"))
 
     def _end(
-        self, session: Session, request: Request, error: BaseException | None, done: _Done = _NOTHING
+        self, session: Session, request: Request, error: BaseException | None, done: Done = _NOTHING
     ) -> None:
         failure = Failure.of(error) if error else None
         session.report(Result(request.id, failure, done.value, nbytes=done.nbytes))
@@ -236,11 +220,6 @@ def _require_own(session: Session, handle: str) -> None:
 
 
 async def _accept(session: Session, id: int) -> None:
-    _answer(session, id, None)
+    session.answer(id, None)
     if early := session.early.get(id):
         await early.wait()
-
-
-def _answer(session: Session, id: int, value: int | bytes | None, *, last: bool = False) -> None:
-    session.report(Result(id, value=value, last=last))
-    session.flush()

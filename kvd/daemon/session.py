@@ -5,7 +5,7 @@ import secrets
 import socket
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import zmq
 
@@ -13,6 +13,14 @@ from kvd.handoff.offered import Stake
 from kvd.protocol.codec import encode
 from kvd.protocol.mailbox import Mailbox
 from kvd.protocol.messages import Result
+from kvd.store.feed import Watch
+
+
+class Done(NamedTuple):
+    """What a request ends with."""
+
+    value: int | None = None
+    nbytes: int = 0
 
 
 class Session:
@@ -27,6 +35,7 @@ class Session:
         self.tasks: dict[int, asyncio.Task[Any]] = {}
         self.saves: set[int] = set()  # the ids of those tasks that only read
         self.early: dict[int, asyncio.Event] = {}  # for those tasks that wait for an Advance
+        self.watches: dict[int, Watch] = {}
         self.listening = True
         self._dismiss = dismiss
         self._output = output
@@ -41,6 +50,11 @@ class Session:
         if not self._results:
             asyncio.get_running_loop().call_soon(self.flush_any)
         self._results.append(result)
+
+    def answer(self, id: int, value: int | bytes | None, *, last: bool = False) -> None:
+        """For a result that its client is waiting for."""
+        self.report(Result(id, value=value, last=last))
+        self.flush()
 
     def flush_any(self) -> None:
         if self._results:

@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from kvd.protocol import limits
+from kvd.protocol.changes import Change
 from kvd.protocol.codec import Numbered
 from kvd.protocol.errors import Failure, HandshakeError
 from kvd.protocol.groups import GroupTicket
@@ -26,6 +27,7 @@ Keys = Annotated[list[Key], msgspec.Meta(max_length=limits.KEYS_PER_REQUEST)]
 Label = Annotated[str, msgspec.Meta(max_length=limits.LABEL_CHARACTERS)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=limits.BLOCKS_PER_REQUEST)]
 TierName = Literal["ram", "disk"]
+Digest = Annotated[bytes, msgspec.Meta(min_length=1, max_length=limits.PROMPT_DIGEST_BYTES)]
 PromptDigest = Annotated[bytes, msgspec.Meta(max_length=limits.PROMPT_DIGEST_BYTES)]
 
 
@@ -161,7 +163,7 @@ class Push(Transfer, frozen=True):
 class Advance(Numbered, frozen=True):
     """More of the push with this id is computed: the first `layers` (None: all) of its last chunk.
 
-    For an early offer or expectation: the kernels before it have run.
+    For an early offer or expectation: the kernels before it have run. For a watch: send more changes.
     """
 
     blocks: BlockIds  # if any, they are the next chunk
@@ -202,6 +204,9 @@ class Save(Transfer, frozen=True):
     keys: Keys
     blocks: BlockIds
     priority: int
+    tenant: Digest | None = None  # the SHA-256 of its cache salt
+    adapter: tuple[Label, Digest] | None = None  # its name, and a digest of its contents
+    images_from: Count | None = 0  # the first key that may depend on an image. None: no key does
 
 
 class Lookup(Numbered, frozen=True):
@@ -232,6 +237,28 @@ class Reset(Numbered, frozen=True):
     model: str | None
 
 
+class ResetMultimodal(Reset, frozen=True):
+    """A kind of its own, since a daemon that ignored a field would drop everything."""
+
+
+class LoadAdapter(Numbered, frozen=True):
+    model: str
+    name: Label
+    digest: Digest
+
+
+class Watch(Numbered, frozen=True):
+    """Answered with no changes. Each Advance then allows one more batch, of the blocks of this cache's model."""
+
+    handle: str
+
+
+class Retell(Numbered, frozen=True):
+    """Have the watch with this id report which of these keys are held, as if they had just been stored."""
+
+    keys: Keys
+
+
 class Free(Numbered, frozen=True):
     handle: str
 
@@ -241,8 +268,8 @@ class Abort(Numbered, frozen=True):
 
 
 HandoffRequest = Offer | Pull | Push | Expect | Hold | Release | HoldPush | ReleasePush
-StoreRequest = Save | Lookup | Reserve | ReserveAny | Load | Reset
-Amendment = Abort | Advance  # of an earlier request, with no result of its own
+StoreRequest = Save | Lookup | Reserve | ReserveAny | Load | Reset | ResetMultimodal | LoadAdapter | Watch
+Amendment = Abort | Advance | Retell  # of an earlier request, with no result of its own
 Request = HandoffRequest | StoreRequest | Free | Amendment
 
 
@@ -261,3 +288,4 @@ class Result(Numbered, frozen=True, omit_defaults=True):
     last: bool = True
     parked: bool = False  # an offer has moved to RAM, so its blocks are free
     nbytes: int = 0  # that a transfer has moved
+    changes: list[Change] | None = None  # for a watch
