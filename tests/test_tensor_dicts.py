@@ -158,11 +158,10 @@ def test_a_slow_rank_ends_the_group_and_gets_nothing_stale(join, pool):
             group.broadcast()
 
 
-def test_ranks_that_differ_on_the_source_fail(join, pool):
-    one, other = groups = join(2)
-    list(pool.map(lambda group: group.broadcast({}), groups))
-    for call in (pool.submit(one.broadcast, {"a": 1}, 0), pool.submit(other.broadcast, {"a": 2}, 1)):
-        with pytest.raises(TransferError, match="differ on a broadcast's source"):
+@pytest.mark.parametrize(("sources", "cause"), [((1, 0), "differ on"), ((0, 1), "did not take part")])
+def test_ranks_that_differ_on_the_source_fail(join, pool, sources, cause):
+    for call in [pool.submit(group.broadcast, {}, sources[group.rank], timeout=0.5) for group in join(2)]:
+        with pytest.raises(TransferError, match=cause):
             call.result()
 
 

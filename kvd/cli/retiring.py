@@ -23,7 +23,7 @@ def reset_multimodal(runtime_dir: Path | None, tier: TierName | None, model: str
 @click.argument("digest", type=bytes.fromhex)
 @click.option("--model", required=True, help="As `kvd status` names it.")
 def load_adapter(runtime_dir: Path | None, name: str, digest: bytes, model: str) -> None:
-    """Say that the adapter NAME now has the contents DIGEST, in hexadecimal, and drop the blocks of others."""
+    """Register DIGEST, in hexadecimal, as the contents of the adapter NAME. Drops its other blocks."""
     from kvd.client.sync import Client
 
     with Client(runtime_dir, wait=0) as client:

@@ -24,7 +24,7 @@ from kvd.client.calls import Call, failed, new_future
 from kvd.client.dispatch import Dispatch
 from kvd.client.issued import Issued, Name
 from kvd.client.memories import Memories
-from kvd.client.storing import StoreCalls
+from kvd.client.storing import Reservation, StoreCalls
 from kvd.memory.blocks import pack_blocks
 from kvd.protocol import messages as m
 from kvd.protocol.errors import DaemonDeadError, KvdError, TicketError
@@ -34,6 +34,8 @@ from kvd.protocol.ticket import Meeting, Ticket, TicketDict, attachment_of, pars
 
 if TYPE_CHECKING:
     from kvd.client.member import Member
+
+__all__ = ["Core", "Reservation", "RuntimeDir"]
 
 RuntimeDir = str | os.PathLike[str] | None
 _PROFILE_SECONDS = 30

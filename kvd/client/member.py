@@ -110,7 +110,8 @@ class Member:
         self._hear(self._links, _Said.READY, turn.timeout)
         parcel.write(self._arena)
         for rank in self._links:
-            self._tell(rank, (self._number, _Said.WRITTEN))
+            if not self._tell(rank, (self._number, _Said.WRITTEN)):
+                raise TransferError(self._cause or str(self._note_from(rank)))
         return dict(turn.values or {})
 
     def _receive(self, turn: Turn) -> dict[str, Any]:
@@ -118,9 +119,13 @@ class Member:
         self._hear([turn.source], _Said.WRITTEN, turn.timeout)
         return read_parcel(self._arena, turn.gpu, copy=turn.copy)
 
-    def _tell(self, rank: int, note: _Note) -> None:
-        with suppress(OSError):  # if the rank has gone, whoever waits for it learns that
-            self._links[rank].send(encode(note), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+    def _tell(self, rank: int, note: _Note) -> bool:
+        """False if the rank has gone. Its last note then says why."""
+        try:
+            self._links[rank].send(encode(note), socket.MSG_NOSIGNAL)
+        except OSError:
+            return False
+        return True
 
     def _hear(self, ranks: Iterable[int], expected: _Said, timeout: float) -> None:
         deadline = time.monotonic() + timeout

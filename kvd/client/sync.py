@@ -151,7 +151,7 @@ class Client(BaseClient):
         return self._core.store.reset_multimodal(tier, model)
 
     def load_adapter(self, model: str, name: str, digest: bytes) -> Future[int]:
-        """Retire the blocks of other contents under this adapter's name. The result is how many there were."""
+        """Retire the blocks of other contents under this adapter's name. The result is their number."""
         return self._core.store.load_adapter(model, name, digest)
 
     def abort(self, transfer: Future[Any] | TicketDict) -> None:

@@ -248,7 +248,7 @@ class LoadAdapter(Numbered, frozen=True):
 
 
 class Watch(Numbered, frozen=True):
-    """Answered with no changes. Each Advance then allows one more batch, of the blocks of this cache's model."""
+    """Of the stored blocks of this cache's model. Answered with no changes; each Advance allows a batch."""
 
     handle: str
 
