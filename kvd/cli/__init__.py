@@ -10,6 +10,7 @@ from typing import Any
 import click
 import msgspec
 
+from kvd.cli import retiring
 from kvd.cli.cases import CASES
 from kvd.cli.tunables import restart_tuned
 from kvd.protocol.errors import KvdError
@@ -274,3 +275,7 @@ def demo(model: str, tokens: int) -> None:
     from kvd.cli.demonstration import run_demo
 
     run_demo(model, tokens)
+
+
+for _command in (retiring.reset_multimodal, retiring.load_adapter):
+    main.add_command(_runtime_dir(_command))
