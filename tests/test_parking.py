@@ -65,6 +65,16 @@ def test_without_room_it_stays_where_it_is(allocate, start_store, room):
     assert ram_blocks(daemon) == 0
 
 
+def test_it_moves_once_there_is_room(allocate, start_store):
+    cache = allocate(start_store(8))
+    cache.freed(first := offered(cache, [1, 2, 3])).result()
+    second = offered(cache, [4, 5, 6])
+    assert not wait([cache.freed(second)], timeout=1.5).done
+    cache.abort(first)
+    cache.freed(second).result()
+    assert not cache.finished(second).done()
+
+
 def test_a_replicated_head_takes_its_room_once(allocate, start_store):
     daemon = start_store(8)
     ranks, receiver = ranks_of(allocate, daemon, 8), allocate(daemon)

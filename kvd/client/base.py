@@ -52,6 +52,10 @@ class BaseClient:
         """Renew the ticket's lease until it is pulled or released, or this process ends."""
         self._core.hold(ticket)
 
+    def unhold(self, ticket: TicketDict) -> None:
+        """Stop renewing the lease, and leave the ticket good for others."""
+        self._core.unhold(ticket)
+
     def release(self, ticket: TicketDict) -> None:
         """Tell the other side that this one will not come, so that it has its blocks back at once."""
         self._core.release(ticket)

@@ -24,7 +24,7 @@ from kvd.client.calls import Call, failed, new_future
 from kvd.client.dispatch import Dispatch
 from kvd.client.issued import Issued, Name
 from kvd.client.memories import Memories
-from kvd.client.storing import Reservation, StoreCalls
+from kvd.client.storing import StoreCalls
 from kvd.memory.blocks import pack_blocks
 from kvd.protocol import messages as m
 from kvd.protocol.errors import DaemonDeadError, KvdError, TicketError
@@ -35,7 +35,6 @@ from kvd.protocol.ticket import Meeting, Ticket, TicketDict, attachment_of, pars
 if TYPE_CHECKING:
     from kvd.client.member import Member
 
-__all__ = ["Core", "Reservation", "RuntimeDir"]
 
 RuntimeDir = str | os.PathLike[str] | None
 _PROFILE_SECONDS = 30
@@ -134,7 +133,13 @@ class Core:
         for parsed in _with_attachment(ticket):
             self._hold(parsed)
 
+    def unhold(self, ticket: TicketDict) -> None:
+        for parsed in _with_attachment(ticket):
+            if hold := self._holds.get(parsed):
+                self.channel.abort(hold)
+
     def release(self, ticket: TicketDict) -> None:
+        self.unhold(ticket)
         for parsed in _with_attachment(ticket):
             self._release(parsed)
 
@@ -148,8 +153,6 @@ class Core:
                 future.add_done_callback(lambda _: self._drop_hold(parsed))
 
     def _release(self, parsed: Ticket | Meeting) -> None:
-        if hold := self._holds.get(parsed):
-            self.channel.abort(hold)
         self._dispatch.submit(
             lambda id: m.Release(id, parsed) if isinstance(parsed, Ticket) else m.ReleasePush(id, parsed),
             self._dispatch.in_turn,

@@ -8,9 +8,9 @@ import zmq
 
 from kvd.protocol.codec import Decoder, encode
 from kvd.protocol.errors import DaemonDeadError, InvalidRequestError
-from kvd.protocol.inspection import Explain, Probe, Profile, StartProfile, StopProfile, Story
+from kvd.protocol.inspection import Explain, Profile, StartProfile, StopProfile, Story
 from kvd.protocol.limits import LABEL_CHARACTERS
-from kvd.protocol.messages import HEALTHY, GetStatus, Message, Pulse
+from kvd.protocol.messages import HEALTHY, GetStatus, Heartbeat, Message, Pulse
 from kvd.protocol.paths import Sockets
 from kvd.protocol.status import Status
 
@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 def check_health(sockets: Sockets, timeout: float) -> None:
     """Raises DaemonDeadError, with the cause, unless every actor and mover of the daemon answers."""
-    probe = Probe(0.8 * timeout)  # the rest is for the answer that names the silent ones
+    probe = Heartbeat(probe=0.8 * timeout)  # the rest is for the answer that names the silent ones
     if (status := ask(sockets.health, probe, Pulse, timeout).status) != HEALTHY:
         raise DaemonDeadError(status)
 

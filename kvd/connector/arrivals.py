@@ -14,6 +14,7 @@ from kvd.connector.identity import prompt_digest
 from kvd.connector.options import Options
 from kvd.connector.params import Tickets, decoders_tickets, params_of
 from kvd.protocol.errors import TicketError
+from kvd.protocol.ticket import Meeting
 
 log = init_logger("vllm.kvd")
 
@@ -27,6 +28,7 @@ class _Arrival:
     tickets: Tickets  # none if malformed: the load then fails, and the engine's policy decides
     repeats: bool = False  # another request came with these tickets first, as samples of one prompt do
     held: int = 0  # tokens
+    loading: bool = False
 
 
 class Arrivals:
@@ -72,7 +74,7 @@ class Arrivals:
         if not granted:
             self.settle(request.request_id)
             return None
-        tables = cache.tables(request)
+        tables, arrival.loading = cache.tables(request), True
         missing = {section: cache.needed(section, tokens, arrival.held) for section in cache.sections}
         return HandoffLoad(
             request.request_id,
@@ -92,7 +94,9 @@ class Arrivals:
         if arrival and arrival.tickets and not arrival.repeats:
             self._in_use.remove(arrival.tickets)
             for ticket in arrival.tickets:
-                self._client.release(ticket.as_dict())
+                # A load that fails calls its push off itself, unless the push is another engine's.
+                expected = arrival.loading and isinstance(ticket, Meeting)
+                (self._client.unhold if expected else self._client.release)(ticket.as_dict())
             self._spent[arrival.tickets] = None
             if len(self._spent) > _SPENT_TICKETS:
                 self._spent.popitem(last=False)

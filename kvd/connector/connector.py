@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from vllm.config import VllmConfig
+from vllm.distributed.kv_events import KVCacheEvent
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorRole,
@@ -28,6 +29,7 @@ from kvd.connector.discovery import Registration
 from kvd.connector.groups import read_groups
 from kvd.connector.options import prefixes_can_be_reused, read_options, require_supported
 from kvd.connector.prefixes import Prefixes
+from kvd.connector.stats import TransferMetrics, TransferStats
 from kvd.connector.worker import WorkerSide
 
 
@@ -63,6 +65,20 @@ class KvdConnector(KVConnectorBase_V1, SupportsHMA):
         """Only a wish. With heads outermost, resharding and the store copy long runs."""
         return None if vllm_config.model_config is None or vllm_config.model_config.use_mla else "LBHNC"
 
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> TransferStats:
+        return TransferStats(data or {})
+
+    @classmethod
+    def build_prom_metrics(cls, *arguments: Any, **options: Any) -> TransferMetrics:
+        return TransferMetrics(*arguments, **options)
+
+    def get_kv_connector_stats(self) -> TransferStats | None:
+        stats = self.build_kv_connector_stats()
+        for operation, counted in self._client.take_counters().items():
+            stats.record(operation, counted)
+        return None if stats.is_empty() else stats
+
     @property
     def has_unordered_loads(self) -> bool:
         """In every role, since producers load from the store."""
@@ -75,11 +91,11 @@ class KvdConnector(KVConnectorBase_V1, SupportsHMA):
 
     # In the scheduler
 
-    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], RankHandle]) -> None:
+    def set_xfer_handshake_metadata(self, metadata: dict[Any, RankHandle]) -> None:
         self._cache.set_ranks([metadata[rank] for rank in sorted(metadata)])
+        self._prefixes.start()
 
-    def set_xfer_handshake_metadata(self, metadata: dict[int, RankHandle]) -> None:
-        self._cache.set_ranks([metadata[rank] for rank in sorted(metadata)])
+    set_xfer_handshake_metadata_pp_aware = set_xfer_handshake_metadata
 
     def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
@@ -126,7 +142,10 @@ class KvdConnector(KVConnectorBase_V1, SupportsHMA):
 
     def has_pending_push_work(self) -> bool:
         """Keeps an idle engine stepping until the blocks under saves, offers and pushes are unpinned."""
-        return self._cache.has_pins
+        return self._cache.has_pins or bool(self._prefixes.events and self._prefixes.events.expected)
+
+    def take_events(self) -> list[KVCacheEvent]:
+        return self._prefixes.events.take() if self._prefixes.events else []
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         for request_id in connector_output.finished_recving or ():

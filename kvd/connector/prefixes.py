@@ -14,16 +14,18 @@ from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.v1.request import Request
 
-from kvd.client.core import Reservation
+from kvd.client.storing import Reservation
 from kvd.client.sync import Client
 from kvd.connector.adapters import Adapters
 from kvd.connector.batch import StoreLoad, labels_of
 from kvd.connector.cache import EngineCache
+from kvd.connector.events import Events
 from kvd.connector.groups import Keeps
 from kvd.connector.identity import changed_since, weight_files
 from kvd.connector.keys import Keys
 from kvd.connector.options import Options
 from kvd.connector.saves import Saves
+from kvd.protocol import limits
 
 log = init_logger("vllm.kvd")
 
@@ -76,6 +78,15 @@ class Prefixes:
         self._tracked: dict[str, _Tracked] = {}
         self._awaiting_first_token: dict[str, _Tracked] = {}
         self._saves = Saves(config, cache, client)
+        self._loaded_adapters: set[tuple[str, bytes]] = set()
+        self._reports = bool(config.kv_events_config and config.kv_events_config.enable_kv_cache_events)
+        self.events: Events | None = None
+
+    def start(self) -> None:
+        """Once the ranks are known."""
+        self._enabled &= self._cache.on_one_daemon
+        if self._enabled and self._reports and len(self._cache.groups) == 1 and self._cache.keeps_every_token:
+            self.events = Events(self._cache, self._client)
 
     def follow_resets(self) -> None:
         """vLLM has no hook before it resets its own prefix cache, which fails while any block is pinned."""
@@ -91,10 +102,14 @@ class Prefixes:
         self._cache.manager.reset_prefix_cache = reset_prefix_cache
 
     def admit(self, request: Request, *, look_up: bool) -> None:
-        if not (self._enabled and self._cache.on_one_daemon) or request.resumable:
+        if not self._enabled or request.resumable:
             return
-        if (adapter := self._adapters.identity(request.lora_request)) is not None:
-            keys = Keys(request, self._epoch + adapter, self._cache.sections)
+        if (digest := self._adapters.identity(request.lora_request)) is not None:
+            adapter = (request.lora_request.name[: limits.LABEL_CHARACTERS], digest) if digest else None
+            if adapter and adapter not in self._loaded_adapters:  # which retires its predecessor's blocks
+                self._loaded_adapters.add(adapter)
+                self._client.load_adapter(self._cache.ranks[0].model, *adapter)
+            keys = Keys(request, self._epoch + digest, self._cache.sections, adapter)
             tracked = self._tracked[request.request_id] = _Tracked(keys)
             if look_up and len(self._tracked) <= _EARLY_LOOKUPS:
                 self._reserve(tracked)
@@ -183,6 +198,8 @@ class Prefixes:
             leading = cache.keeps(section) is Keeps.EVERY_TOKEN
             tracked.reservations.append(self._client.reserve(handles[0], wanted, leading=leading))
         tracked.asked_at = time.monotonic()
+        if self.events:
+            self.events.note(keys)
 
     def _longest_hit(self, answers: list[int | bytes], usable: int, held: int) -> int:
         """The most tokens after which every section could go on with what its lookup found."""
@@ -205,3 +222,5 @@ class Prefixes:
         if request.num_output_tokens and not request.num_preemptions:
             proven = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens - 1)
             tracked.saved = self._saves.save(tracked.keys, proven, tracked.saved)
+            if self.events:
+                self.events.note(tracked.keys)

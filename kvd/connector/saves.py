@@ -8,7 +8,6 @@ from vllm.config import VllmConfig
 from vllm.logger import init_logger
 
 from kvd.client.sync import Client
-from kvd.connector.batch import labels_of
 from kvd.connector.cache import EngineCache, Tables
 from kvd.connector.keys import Keys
 from kvd.protocol.errors import AsleepError, DaemonDeadError
@@ -97,9 +96,9 @@ class Saves:
     def _send_due(self) -> None:
         while self._waiting and self._waiting[0].due <= self._step:
             save = self._waiting.popleft()
-            keys = save.keys.of(self._cache.sections[save.section], save.pages)
-            handles, labels = self._cache.handles[save.section], labels_of(save.keys.request)
-            self._sent[self._client.save(handles, keys, save.page_ids, **labels)] = save
+            section, handles = self._cache.sections[save.section], self._cache.handles[save.section]
+            keys, origin = save.keys.of(section, save.pages), save.keys.origin(section, save.pages)
+            self._sent[self._client.save(handles, keys, save.page_ids, **origin)] = save
 
     def _collect(self) -> None:
         for sent in [sent for sent in self._sent if sent.done()]:

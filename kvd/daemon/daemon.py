@@ -39,7 +39,7 @@ from kvd.peer.settings import PeerSettings
 from kvd.protocol import limits
 from kvd.protocol.address import Address
 from kvd.protocol.errors import DaemonDeadError, TicketError
-from kvd.protocol.inspection import Explain, Probe, StartProfile, StopProfile
+from kvd.protocol.inspection import Explain, StartProfile, StopProfile
 from kvd.protocol.messages import HEALTHY, VERSION, AreYouReady, Heartbeat, Pulse, Ready
 from kvd.protocol.paths import Sockets
 from kvd.protocol.status import Histogram, Status
@@ -223,6 +223,8 @@ class Daemon:
 
     def _answer(self, question: doors.Question) -> object:
         match question:
+            case Heartbeat(probe=float(seconds)):
+                return self._probe(seconds)
             case Heartbeat():  # healthy while draining, since clients must go on waiting for their results
                 return Pulse(self._ending.result() if self._ending.done() else HEALTHY)
             case AreYouReady():
@@ -230,8 +232,6 @@ class Daemon:
                 return Ready(
                     VERSION, self._boot, limits.REQUESTS_PER_CLIENT, limits.BLOCKS_PER_REQUEST, tracing
                 )
-            case Probe():
-                return self._probe(question.seconds)
             case Explain():
                 return self._journal.story(question.part)
             case StartProfile():

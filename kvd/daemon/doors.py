@@ -9,11 +9,11 @@ from kvd.daemon.requests import Requests
 from kvd.daemon.sessions import Sessions
 from kvd.protocol.codec import Decoder, encode, id_of
 from kvd.protocol.errors import Failure, InvalidRequestError, KvdError
-from kvd.protocol.inspection import Explain, Probe, StartProfile, StopProfile
+from kvd.protocol.inspection import Explain, StartProfile, StopProfile
 from kvd.protocol.mailbox import Mailbox
 from kvd.protocol.messages import AreYouReady, GetStatus, Heartbeat, Request, Result, Transfer
 
-Question = AreYouReady | Heartbeat | GetStatus | Probe | Explain | StartProfile | StopProfile
+Question = AreYouReady | Heartbeat | GetStatus | Explain | StartProfile | StopProfile
 
 _decode_request = Decoder[Request](Request)
 _decode_question = Decoder[Question](Question)

@@ -10,12 +10,10 @@ from kvd.daemon.tracing import parse_traceparent
 from kvd.protocol.errors import AbortedError, Failure, KvdError
 from kvd.protocol.inspection import Step, Story
 from kvd.protocol.messages import Request, Transfer
-from kvd.protocol.status import Counters, Histogram
+from kvd.protocol.status import OPERATIONS, Counters, Histogram
 
 log = structlog.get_logger()
 
-# Counted from 0 on, so that rates are right.
-_OPERATIONS = ("offer", "pull", "push", "expect", "save", "load")
 _REMEMBERED_STEPS = 16_384
 _STORY_STEPS = 200
 _ERROR_CHARACTERS = 500
@@ -25,8 +23,8 @@ Observer = Callable[[Step, str], None]  # of a transfer that has ended, and its 
 
 class Journal:
     def __init__(self) -> None:
-        self.counters = defaultdict(Counters, {name: Counters() for name in _OPERATIONS})
-        self.latencies = defaultdict(Histogram, {name: Histogram() for name in _OPERATIONS})
+        self.counters = defaultdict(Counters, {name: Counters() for name in OPERATIONS})
+        self.latencies = defaultdict(Histogram, {name: Histogram() for name in OPERATIONS})
         self.observers: list[Observer] = []
         self._open: dict[int, tuple[Step, float]] = {}  # by id() of the request, which need not be hashable
         self._steps: deque[Step] = deque(maxlen=_REMEMBERED_STEPS)

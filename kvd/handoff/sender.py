@@ -220,6 +220,9 @@ class Sender:
                 elif isinstance(task.exception(), KvdError):
                     if offered.if_no_room and self._offers.is_waiting(secret):
                         self.withdraw(secret, offered.if_no_room)
+                    else:  # there may be room later
+                        offered.stop_parking()
+                        self._park_later(offered)
                 elif task.exception():
                     log.error("an offer could not be moved to RAM", exc_info=task.exception())
                 elif self._offers.is_waiting(secret):

@@ -1,17 +1,9 @@
 """What an operator may ask on the health socket, beside a heartbeat and the status."""
 
-from typing import Annotated
-
 import msgspec
 
 from kvd.protocol.errors import Failure
 from kvd.protocol.messages import Label, Message
-
-
-class Probe(Message, frozen=True):
-    """Ask every actor and mover. Answered with a Pulse, which names those still silent after `seconds`."""
-
-    seconds: Annotated[float, msgspec.Meta(gt=0, le=3600)]
 
 
 class Explain(Message, frozen=True):

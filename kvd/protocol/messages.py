@@ -59,8 +59,10 @@ class Ready(Message, frozen=True):
 # The health socket
 
 
-class Heartbeat(Message, frozen=True):
-    pass
+class Heartbeat(Message, frozen=True, omit_defaults=True):
+    """With `probe`, every actor and mover is asked. The Pulse names those silent for that many seconds."""
+
+    probe: Annotated[float, msgspec.Meta(gt=0, le=3600)] | None = None
 
 
 class Pulse(Message, frozen=True):

@@ -27,6 +27,10 @@ class Histogram(msgspec.Struct):
         return (*BOUNDS, float("inf"))[bisect_left(running, share * running[-1])] if running[-1] else None
 
 
+# Counted from 0 on, so that rates are right.
+OPERATIONS = ("offer", "pull", "push", "expect", "save", "load")
+
+
 class CacheStatus(msgspec.Struct):
     generation: int
     model: str

@@ -16,6 +16,7 @@ from vllm import SamplingParams
 from vllm.config import (
     CacheConfig,
     DeviceConfig,
+    KVEventsConfig,
     KVTransferConfig,
     ModelConfig,
     ParallelConfig,
@@ -64,7 +65,9 @@ def write_model(directory, weights=b"weights", **changes):
     return directory
 
 
-def vllm_config(model, runtime_dir, role="kv_both", policy="fail", shape=None, transfer=(), **extra):
+def vllm_config(
+    model, runtime_dir, role="kv_both", policy="fail", shape=None, transfer=(), events=False, **extra
+):
     shape = shape or Shape()
     config = VllmConfig(
         model_config=ModelConfig(
@@ -81,6 +84,7 @@ def vllm_config(model, runtime_dir, role="kv_both", policy="fail", shape=None, t
         parallel_config=ParallelConfig(
             tensor_parallel_size=shape.tp, pipeline_parallel_size=shape.pp, distributed_executor_backend="mp"
         ),
+        kv_events_config=KVEventsConfig(enable_kv_cache_events=True, publisher="null") if events else None,
         device_config=DeviceConfig("cpu"),
         kv_transfer_config=KVTransferConfig(
             kv_connector="KvdConnector",
@@ -141,6 +145,10 @@ class SimulatedEngine:
         self.params = {}  # kv_transfer_params in the answer, by request
         self.loads, self.received = [], []
         self.after_layer = lambda name: None
+        self.events = []
+        self.scheduler.kv_event_publisher = SimpleNamespace(
+            publish=lambda batch: self.events.extend(batch.events)
+        )
 
     def _rank(self, config, stage, rank):
         shape, caches = self.shape, self.shape.cache_config(stage)

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvd.cli.benchmark import two_nodes
-from kvd.cli.scratch import free_port_pair
+from kvd.cli.scratch import ScratchDaemon, free_port_pair, loopback_peer
+from tests.prometheus import Prometheus
 from tests.support import eventually, holds_nothing
 from tests.with_vllm.servers import Router, random_prompt, same_answer
 from tests.with_vllm.tiny_models import tiny_engine, write_model
@@ -16,11 +16,15 @@ pytestmark = pytest.mark.timeout(1200)
 
 
 @pytest.fixture(scope="module", params=["WRITE", "READ"])
-def cluster(request, tmp_path_factory):
+def cluster(request, tmp_path_factory, key_file):
     model, port = write_model("llama", tmp_path_factory.mktemp("model")), free_port_pair()
     extra = {"proxy_ip": "127.0.0.1", "proxy_ping_port": str(port), "read_mode": request.param == "READ"}
     with ExitStack() as stack:
-        daemons = stack.enter_context(two_nodes())
+        http = [f"127.0.0.1:{free_port_pair()}" for _ in range(2)]
+        daemons = [
+            stack.enter_context(ScratchDaemon(peer=loopback_peer(key_file), http={"listen": at}))
+            for at in http
+        ]
         router = stack.enter_context(Router.discovering(port))
         prefill, decode = (
             stack.enter_context(
@@ -38,6 +42,8 @@ def cluster(request, tmp_path_factory):
             prefill=prefill,
             decode=decode,
             daemons=daemons,
+            http=http,
+            operation=operation,
             received=lambda: daemons[1].status().operations[operation].completed,
         )
 
@@ -76,3 +82,25 @@ def test_sixteen_at_once_with_some_cancelled(cluster):
     assert len(answers) == 12
     assert all(same_answer(answer, alone(cluster, prompts[n])) for n, answer in answers.items())
     assert cluster.decode.prompt_tokens("local_compute") - computed <= 16
+
+
+def test_prometheus_finds_the_same_counts_on_the_engines_and_their_daemons(cluster):
+    cluster.router.complete(random_prompt(300))
+    eventually(lambda: all(map(holds_nothing, cluster.daemons)) and cluster.prefill.holds_no_block())
+    engines = {"prefill": cluster.prefill, "decode": cluster.decode}
+    targets = {name: engine.url.removeprefix("http://") for name, engine in engines.items()}
+    with Prometheus(
+        targets | {f"{name} daemon": at for name, at in zip(engines, cluster.http, strict=True)}
+    ) as prometheus:
+
+        def counts(prefix, job):
+            names = ("submitted", "completed", "failed", "bytes")
+            return [
+                prometheus.by("operation", f'{prefix}kvd_transfer_{name}_total{{job="{job}"}}')
+                for name in names
+            ]
+
+        for name in engines:
+            eventually(lambda name=name: counts("vllm:", name) == counts("", f"{name} daemon"))
+        assert counts("vllm:", "decode")[1][cluster.operation] == cluster.received() > 0
+    eventually(lambda: f"kvd {cluster.operation} completed=" in cluster.decode.log.read_text())

@@ -153,6 +153,16 @@ def test_samples_of_one_prompt_share_one_push(engine, daemon):
     assert [decode.outcome(sample) for sample in samples] == [(ANSWERED, 1), (ANSWERED, 3), (ANSWERED, 3)]
 
 
+def test_a_sample_on_another_decode_engine_leaves_the_push_to_the_first(engine, daemon):
+    prefill, first, second, prompt = engine(), engine(policy="fail"), engine(), prompt_of(40)
+    to_prefill, to_decode = legs(daemon)
+    request, expected = first.add(prompt, **to_decode), daemon.status().operations["expect"].submitted
+    first.step_until(lambda: daemon.status().operations["expect"].submitted > expected)
+    assert second.outcome(second.add(prompt, **to_decode)) == (ANSWERED, 40)
+    prefill.run(prefill.add(prompt, **to_prefill))
+    assert first.outcome(request) == (ANSWERED, 1)
+
+
 @pytest.mark.parametrize(
     ("id", "params", "message"),
     [

@@ -4,16 +4,19 @@ import signal
 import time
 
 import pytest
+from vllm.distributed.kv_events import BlockRemoved
 from vllm.lora.request import LoRARequest
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import init_none_hash
+from vllm.v1.request import Request
 
 from kvd import Client
 from kvd.cli.scratch import ScratchDaemon
 from kvd.connector.identity import block_keys
 from tests.support import eventually
 from tests.with_vllm.simulated import ANSWERED, FAILED, prompt_of, write_model
-from tests.with_vllm.stand_in import BLOCK
+from tests.with_vllm.stand_in import BLOCK, Shape
 
 
 @pytest.fixture
@@ -109,6 +112,7 @@ def test_an_adapter_replaced_at_the_same_path_misses(engine, tmp_path):
 
     runs = [computed(started_after(weights), prompt, lora_request=adapter) for weights in (b"1", b"1", b"2")]
     assert runs == [50, 2, 50]
+    assert computed(started_after(b"1"), prompt, lora_request=adapter) == 50  # its blocks were retired
     running = started_after(b"1")
     (tmp_path / "adapter_model.safetensors").write_bytes(b"2")  # it may have loaded either
     assert computed(running, prompt, lora_request=adapter) == 50
@@ -202,3 +206,63 @@ def test_blocks_under_a_delayed_save_are_not_overwritten_and_no_step_waits(engin
         slow.process.send_signal(signal.SIGCONT)
         first.settle()
         assert computed(engine(daemon=slow), prompt) == 2
+
+
+def held(engine, medium):
+    """What a router would believe: for each block's hash, its parent's and its tokens."""
+    blocks = {}
+    for event in (event for event in engine.events if getattr(event, "medium", None) == medium):
+        for n, block in enumerate(event.block_hashes):
+            if isinstance(event, BlockRemoved):
+                del blocks[block]
+            else:
+                parent = [event.parent_block_hash, *event.block_hashes][n]
+                blocks[block] = (
+                    parent,
+                    list(event.token_ids[n * BLOCK : (n + 1) * BLOCK]),
+                    event.extra_keys[n],
+                )
+    return blocks
+
+
+def test_events_tell_a_router_what_each_tier_holds(engine, stack, tmp_path):
+    room = 4 * Shape(blocks=1).cache_config(0).kv_cache_tensors[0].size
+    node = stack.enter_context(
+        ScratchDaemon(store={"memory": room, "disk": "1GiB", "disk_dir": str(tmp_path)})
+    )
+    first, second = (engine(daemon=node, extra={"events": True}) for _ in range(2))
+    computed(first, prompt := prompt_of(4 * BLOCK + 1), cache_salt="s")
+    first.step_until(lambda: held(first, "STORAGE"))
+    assert len(expected := held(first, "GPU")) == 4  # as vLLM itself reports them
+    assert held(first, "CPU") == held(first, "STORAGE") == expected
+    assert computed(second, prompt, cache_salt="s") == 1
+    assert held(second, "CPU") == expected
+
+    computed(second, prompt_of(4 * BLOCK + 1))  # which takes all of the RAM
+    first.step_until(lambda: not held(first, "CPU"))
+    assert held(first, "STORAGE") == expected
+    node.stop(signal.SIGKILL)
+    first.step_until(lambda: not held(first, "STORAGE"))
+    assert held(first, "GPU") == expected
+
+
+def test_a_multimodal_reset_keeps_what_comes_before_the_image(engine, daemon, monkeypatch):
+    monkeypatch.setattr(Request, "has_encoder_inputs", False)  # the stand-in has no encoder to schedule
+    image = {
+        "mm_features": [MultiModalFeatureSpec(None, "image", "digest", PlaceholderRange(2 * BLOCK + 3, 4))]
+    }
+    text, pictured = prompt_of(4 * BLOCK + 1), prompt_of(4 * BLOCK + 1)
+    assert (computed(engine(), text), computed(engine(), pictured, **image)) == (65, 65)
+    with Client(daemon.runtime_dir) as client:
+        client.reset_multimodal().result()
+    assert (computed(engine(), text), computed(engine(), pictured, **image)) == (1, 2 * BLOCK + 1)
+
+
+def test_a_tenant_over_its_quota_evicts_only_its_own(engine, stack):
+    quota = 4 * Shape(blocks=1).cache_config(0).kv_cache_tensors[0].size
+    node = stack.enter_context(ScratchDaemon(**{"quotas.each_tenant": {"memory": quota}}))
+    saver, prompts = engine(daemon=node), [prompt_of(4 * BLOCK + 1) for _ in range(3)]
+    asked = list(zip(prompts, ("modest", "greedy", "greedy"), strict=True))
+    for prompt, salt in asked:
+        computed(saver, prompt, cache_salt=salt)
+    assert [computed(engine(daemon=node), prompt, cache_salt=salt) for prompt, salt in asked[:2]] == [1, 65]
