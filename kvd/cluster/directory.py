@@ -11,12 +11,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from itertools import compress
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 import structlog
 from numpy.typing import NDArray
 
+from kvd.cluster.errands import Holder
 from kvd.cluster.landmarks import are_landmarks, entry_name, to_ask
 from kvd.cluster.server import ENTRY_SECONDS, FAILURES, NODE_SECONDS, Location, Server
 from kvd.protocol.address import Address
@@ -31,12 +32,6 @@ _RETRY_SECONDS = 1
 _GOODBYE_SECONDS = 0.5
 _BATCH = 128  # entries. The server does nothing else while it takes them.
 _MOST_QUESTIONS = 256
-
-
-class Holder(NamedTuple):
-    address: Address  # whoever can write to the directory chooses this: dial it as one from a ticket
-    boot: str
-    blocks: int  # it holds at least so many leading keys
 
 
 class Watch(Protocol):
@@ -65,6 +60,7 @@ class Directory:
         self._patience = patience
         self._id = ""
         self._renewed = 0.0
+        self._slow = False  # then no lookup waits, until it has answered the publisher in time
         self._questions: set[asyncio.Task[list[Holder] | None]] = set()
 
     async def locate(self, identity: str, keys: Sequence[bytes], beyond: int = 0) -> list[Holder]:
@@ -73,13 +69,14 @@ class Directory:
             return []
         self.status.lookups += 1
         holders = None
-        if not self.status.fault and len(self._questions) < _MOST_QUESTIONS:
+        if not (self.status.fault or self._slow) and len(self._questions) < _MOST_QUESTIONS:
             # A late question is left to end by itself, since cancelling it would cost its connection.
             question = asyncio.create_task(self._ask([entry_name(identity, keys[n]) for n in depths], depths))
             self._questions.add(question)
             question.add_done_callback(self._questions.remove)
             await asyncio.wait([question], timeout=self._patience)
             holders = question.result() if question.done() else None
+            self._slow |= holders is None
         self.status.unanswered += holders is None
         self.status.hits += bool(holders)
         return holders or []
@@ -148,7 +145,14 @@ class Directory:
                 for identity, keys in touched.items():
                     await self._send(store, identity, list(keys))
                 await self._stay_known()
+                if self._slow:
+                    await self._time_a_question()
                 await asyncio.sleep(_TICK_SECONDS)
+
+    async def _time_a_question(self) -> None:
+        began = time.monotonic()
+        await self._server.find([], but=self._node)
+        self._slow = time.monotonic() - began > self._patience
 
     async def _renew(self) -> bool:
         self._renewed = time.monotonic()

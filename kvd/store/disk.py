@@ -152,17 +152,17 @@ class DiskTier(Tier[DiskPool]):
 
     def __init__(self, capacity: int, history: History, feed: Feed, quotas: Quotas, parent: Path) -> None:
         super().__init__(capacity, history, feed, quotas)
-        self._directory = parent / "store"
+        self.directory = parent / "store"
         try:
-            self._directory.mkdir(0o700, parents=True, exist_ok=True)
-            self._lock = os.open(self._directory, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            self.directory.mkdir(0o700, parents=True, exist_ok=True)
+            self._lock = os.open(self.directory, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
             if os.fstat(self._lock).st_uid != os.geteuid():
                 raise ConfigError(
-                    f"{self._directory} belongs to another user, who could read all that is stored"
+                    f"{self.directory} belongs to another user, who could read all that is stored"
                 )
             os.fchmod(self._lock, 0o700)
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self._catalog = Catalog(self._directory / "index.sqlite")
+            self._catalog = Catalog(self.directory / "index.sqlite")
         except BlockingIOError:
             raise ConfigError(f"another kvd is using store.disk_dir {parent}") from None
         except OSError as error:
@@ -175,7 +175,7 @@ class DiskTier(Tier[DiskPool]):
 
     def _pool(self, model: Model, number: int, slots: int = 1) -> DiskPool:
         slots = min(max(slots, self.capacity // stride_of(model)), limits.BLOCKS_PER_MODEL)
-        return DiskPool(model, slots, number, self._directory, self._catalog)
+        return DiskPool(model, slots, number, self.directory, self._catalog)
 
     def _create(self, model: Model) -> DiskPool:
         return self._pool(model, secrets.randbits(63))
@@ -191,7 +191,7 @@ class DiskTier(Tier[DiskPool]):
             while pools:
                 pools.popitem()[1].close()
             self._catalog.start_afresh(error)
-        for stray in set(self._directory.glob("*.blocks")) - {pool.path for pool in pools.values()}:
+        for stray in set(self.directory.glob("*.blocks")) - {pool.path for pool in pools.values()}:
             stray.unlink()
         return list(pools.values())
 

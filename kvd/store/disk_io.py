@@ -35,6 +35,7 @@ class DiskIO:
     async def write_from_ram(self, pool: DiskPool, chain: Chain, ram: RamPool) -> None:
         """Writes what RAM still holds when this starts."""
         with ram.pinned(held := ram.match(chain.keys)):
+            chain.births[: len(held)] = ram.births[held]  # some may be older than this save
             added = await self._write(pool, chain, len(held), lambda position: ram.block(int(held[position])))
         await self._commit(pool, added)
 

@@ -47,6 +47,7 @@ class Index:
         self.references = np.zeros(len(records), np.int32)
         self.times = np.zeros(len(records), np.uint32)
         self.kinds = np.zeros(len(records), np.uint8)
+        self.births = np.zeros(len(records), np.float64)
         self._shards: list[dict[bytes, int]] = [{} for _ in range(_SHARDS)]
         self._free: list[int] = []  # a heap: the lowest slots first, which need no new memory
         self.extent = 0  # slots from here on have never been used
@@ -72,6 +73,13 @@ class Index:
 
     def key_in(self, slot: int) -> bytes:
         return self._keys[slot].tobytes()[: self._lengths[slot]]  # type: ignore[no-any-return]
+
+    def keys_before(self, slot: int) -> list[bytes]:
+        """Those of its prefix, in order."""
+        keys = []
+        while (slot := int(self._parents[slot])) != NONE:
+            keys.append(self.key_in(slot))
+        return keys[::-1]
 
     def held(self) -> Slots:
         """The slots that have a valid record."""

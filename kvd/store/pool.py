@@ -17,6 +17,7 @@ from kvd.memory.arena import Arena
 from kvd.memory.plan import End
 from kvd.protocol.layout import Layout
 from kvd.protocol.spec import CacheSpec, Region, Span
+from kvd.store.cutoffs import Births
 from kvd.store.history import Kinds
 from kvd.store.index import Index, Keys, Slots
 from kvd.store.labels import Choice, Labels
@@ -81,6 +82,7 @@ class Chain:
     keys: Keys
     kinds: Kinds
     labels: Labels
+    births: Births
     _barred_from: dict[Pool, int] = field(default_factory=dict)
 
     def bar(self, pools: list[Pool], choice: Choice) -> None:

@@ -6,19 +6,21 @@ Whoever keeps that descriptor open keeps the pool for the next daemon. When nobo
 import os
 import secrets
 import struct
+from functools import cached_property
 from typing import Protocol
 
 import msgspec
 import numpy as np
 import structlog
 
+from kvd.memory.caches import ServedCache
 from kvd.memory.host import HUGE_PAGE
 from kvd.memory.pinning import PinnableArena
 from kvd.memory.plan import End
 from kvd.protocol import limits
 from kvd.protocol.codec import Decoder, encode
 from kvd.protocol.errors import InvalidRequestError, KvdError
-from kvd.protocol.spec import Region
+from kvd.protocol.spec import CacheSpec, Region
 from kvd.store.feed import Feed
 from kvd.store.history import History
 from kvd.store.index import RECORD, Slots
@@ -66,6 +68,12 @@ class RamPool(Pool):
     @staticmethod
     def data_offset(slots: int) -> int:
         return _whole_pages(_labels_offset(slots) + slots * LABEL.itemsize)
+
+    @cached_property
+    def as_cache(self) -> ServedCache:
+        """For hand-offs between stores. Its blocks are the slots."""
+        spec = CacheSpec(self._layout, self.model.identity, {}, 0, 1, self._layout.heads)
+        return ServedCache(0, spec, self._arena, on_unused=lambda: None)
 
     def end(self, slots: Slots, region: Region | None = None) -> End:
         return end_of(self._arena, self._layout, slots, region)

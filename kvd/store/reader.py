@@ -50,7 +50,9 @@ class Reader:
         if not self._tiers.settled.is_set():
             return
         in_ram, on_disk = pools.match(keys)
-        chain = self._tiers.chain(keys, kinds, np.concatenate((ram.labels[in_ram], disk.labels[on_disk])))
+        labels = np.concatenate((ram.labels[in_ram], disk.labels[on_disk]))
+        births = np.concatenate((ram.births[in_ram], disk.births[on_disk]))
+        chain = self._tiers.chain(keys, kinds, labels, births)
 
         async def fill(start: int, slots: Slots) -> int:
             if start < len(in_ram):  # a reset has taken those

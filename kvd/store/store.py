@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,9 @@ from kvd.memory.plan import Blocks
 from kvd.protocol.messages import TierName
 from kvd.protocol.spec import CacheSpec, require_same_meaning
 from kvd.protocol.status import StoreStatus
+from kvd.store.cutoffs import now
 from kvd.store.disk import DiskTier
+from kvd.store.exchange import Exchange, Peers, Wanted
 from kvd.store.feed import Feed, Watch
 from kvd.store.history import Hashes, History, hashes_of
 from kvd.store.index import NONE, Keys, Slots
@@ -27,7 +30,7 @@ from kvd.store.shares import Share, require_keys_for, shares_of
 from kvd.store.tiers import Pools, Tiers, pinned
 
 _MOST_UNWRITTEN = 1024  # saves
-_MOST_READ_AHEADS = 64
+_MOST_LOOKUPS = 1024  # that wait for peers
 
 
 class Saved(NamedTuple):
@@ -44,10 +47,12 @@ class Store:
         self._tiers = Tiers(ram, disk)
         self._reader = Reader(self._tiers, history, movers)
         self._resets = Resets(self._tiers)
+        self.exchange = Exchange(self._tiers, history, self._reader, self._resets)
+        self._peers: Peers | None = None
         self._feed = feed
         self._movers = movers
         self._writes: set[asyncio.Task[None]] = set()
-        self._read_aheads: set[asyncio.Task[None]] = set()
+        self._lookups: set[asyncio.Task[None]] = set()
         self._looked_up = self._looked_up_tokens = 0
         self.recovered = asyncio.Event()
 
@@ -57,41 +62,55 @@ class Store:
         self.recovered.set()
         self._tiers.settled.set()
 
+    def share_with(self, peers: Peers, runtime_dir: Path) -> None:
+        """From now on, a lookup asks them for what it misses."""
+        self._peers = peers if self._ram.capacity else None
+        self._resets.cutoffs.keep_in((self._disk.directory if self._disk else runtime_dir) / "resets.json")
+
     def lookup(self, spec: CacheSpec, keys: Keys, answer: Callable[[int], None]) -> None:
         pools = self._tiers.existing(spec.identity)
         in_ram, on_disk = pools.match(keys)
-        if (
-            reads_ahead := len(on_disk)
-            and self.recovered.is_set()
-            and len(self._read_aheads) < _MOST_READ_AHEADS
-        ):
+        held = len(in_ram) + len(on_disk)
+        if held < len(keys) and self._peers and len(self._lookups) < _MOST_LOOKUPS:
+            self._tiers.in_background(self._lookups, pools, self._look_further(spec, keys, answer))
+            return
+        if reads_ahead := len(on_disk) and self._tiers.may_read_ahead:
             pools.ram = self._ram.pool_for(spec)
-        answer(len(in_ram) + len(on_disk))  # now, since the rest takes as long again
-        self._count(spec, keys, in_ram, on_disk)
+        answer(held)  # now, since the rest takes as long again
+        self._count(spec, keys, len(in_ram), len(on_disk))
         kinds = self._history.asked(_hashes(spec, keys))
         pools.touch(keys, self._history.now, kinds)
         if reads_ahead:
-            self._tiers.in_background(self._read_aheads, pools, self._reader.read_ahead(pools, keys, kinds))
+            work = self._reader.read_ahead(pools, keys, kinds)
+            self._tiers.in_background(self._tiers.read_aheads, pools, work)
 
     async def reserve(
         self, spec: CacheSpec, keys: Keys, answer: Callable[[int], None], seconds: float
     ) -> None:
-        """A lookup that answers after its read-ahead, so that a damaged block is a plain miss."""
+        """A lookup that answers after its read-ahead, so that a bad block or peer is a plain miss."""
         kinds = self._history.asked(_hashes(spec, keys))
         pools = self._tiers.existing(spec.identity)
         in_ram, on_disk = pools.match(keys)
-        if reads_ahead := len(on_disk) and self.recovered.is_set():
+        was_in_ram, was_on_disk, borrowed = len(in_ram), len(on_disk), 0
+        if was_on_disk and self.recovered.is_set():
             pools.ram = self._ram.pool_for(spec)
-        with self._tiers.using(pools):
-            if reads_ahead:
+            with self._tiers.using(pools):
                 await self._reader.read_ahead(pools, keys, kinds)
-            now_in_ram, on_disk = pools.match(keys)
-            from_disk = np.concatenate((now_in_ram[len(in_ram) :], on_disk))
-            self._count(spec, keys, now_in_ram[: len(in_ram)], from_disk)
-            pools.touch(keys, self._history.now, kinds)
-            with pinned(pools.ram, now_in_ram), pinned(pools.disk, on_disk):
-                answer(len(now_in_ram) + len(on_disk))
-                await asyncio.sleep(seconds)
+            in_ram, on_disk = (pools := self._tiers.existing(spec.identity)).match(keys)
+        # What comes from a peer goes to RAM, and needs its whole prefix there.
+        if self._peers and len(in_ram) < len(keys) and not len(on_disk) and self._tiers.settled.is_set():
+            with self._tiers.using(pools), pinned(pools.ram, in_ram):
+                reached = await self._peers.borrow(Wanted(spec, keys, kinds), own := len(in_ram))
+            in_ram, on_disk = (pools := self._tiers.existing(spec.identity)).match(keys)
+            borrowed = max(0, min(reached, len(in_ram)) - own)
+            self._peers.count(borrowed, borrowed * spec.layout.block_size)
+        held = len(in_ram) + len(on_disk)
+        from_disk = min(was_on_disk, max(0, held - borrowed - was_in_ram))
+        self._count(spec, keys, held - borrowed - from_disk, from_disk)
+        pools.touch(keys, self._history.now, kinds)
+        with self._tiers.using(pools), pinned(pools.ram, in_ram), pinned(pools.disk, on_disk):
+            answer(held)
+            await asyncio.sleep(seconds)
 
     async def reserve_any(
         self, spec: CacheSpec, keys: Keys, answer: Callable[[bytes], None], seconds: float
@@ -115,7 +134,7 @@ class Store:
         self, caches: list[ServedCache], keys: Keys, blocks: Blocks, priority: int, origin: Origin = UNKNOWN
     ) -> Saved:
         require_keys_for(caches[0], keys, blocks)
-        spec = caches[0].spec.stored
+        spec, began = caches[0].spec.stored, now()
         with ExitStack() as pins:
             for cache in caches:
                 require_same_meaning(spec.meaning, cache.spec.stored.meaning)
@@ -124,7 +143,7 @@ class Store:
             if not self._ram.capacity:
                 return Saved(0, 0)
             await self._tiers.until_settled()
-            if origin.adapter and self._resets.is_replaced(spec, origin.adapter):
+            if origin.adapter and self._resets.is_replaced(spec, *origin.adapter.marks):
                 self._ram.counts.dropped += len(keys)
                 return Saved(0, 0)
             ram, disk = self._ram.pool_for(spec), self._disk.pool_for(spec) if self._disk else None
@@ -140,7 +159,7 @@ class Store:
 
             kinds = self._history.saved(_hashes(spec, keys))
             pools.touch(keys, self._history.now, kinds)
-            chain = self._tiers.chain(keys, kinds, origin.labels(len(keys)))
+            chain = self._tiers.chain(keys, kinds, origin.labels(len(keys)), np.full(len(keys), began))
             added = await self._ram.extend(ram, chain, len(keys), fill)
             self._ram.counts.dropped += len(keys) - len(ram.match(keys))
             await self._write(pools, chain, shares)
@@ -189,19 +208,26 @@ class Store:
         """What is not on disk after `seconds` is given up."""
         if self._writes:
             await asyncio.wait(self._writes, timeout=seconds)
-        for task in (unfinished := self._writes | self._read_aheads):
+        for task in (unfinished := self._writes | self._lookups | self._tiers.read_aheads):
             task.cancel()
         await asyncio.gather(*unfinished, return_exceptions=True)
         if self.recovered.is_set():
             await self._tiers.until_settled()
         self._tiers.close()
 
-    def _count(self, spec: CacheSpec, keys: Keys, in_ram: Slots, on_disk: Slots) -> None:
+    async def _look_further(self, spec: CacheSpec, keys: Keys, answer: Callable[[int], None]) -> None:
+        try:
+            await self.reserve(spec, keys, answer, 0)
+        except Exception:
+            answer(0)
+            raise
+
+    def _count(self, spec: CacheSpec, keys: Keys, in_ram: int, on_disk: int) -> None:
         self._looked_up += len(keys)
         self._looked_up_tokens += len(keys) * spec.layout.block_size
         for tier, hits in zip(self._tiers.all, (in_ram, on_disk), strict=False):
-            tier.counts.hits += len(hits)
-            tier.counts.hit_tokens += len(hits) * spec.layout.block_size
+            tier.counts.hits += hits
+            tier.counts.hit_tokens += hits * spec.layout.block_size
 
     async def _write(self, pools: Pools, chain: Chain, shares: list[Share]) -> None:
         """Behind the save if RAM holds all of it; else within it, straight from the caches."""

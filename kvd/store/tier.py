@@ -85,12 +85,15 @@ class Tier(ABC, Generic[P]):
         raise CapacityError(f"the store has no room for {nbytes:,} bytes")
 
     def pool_for(self, spec: CacheSpec) -> P:
-        if pool := self.pools.pop(spec.identity, None):
-            self.pools[spec.identity] = pool
+        return self.pool_of(pool.model if (pool := self.pools.get(spec.identity)) else Model.of(spec))
+
+    def pool_of(self, model: Model) -> P:
+        if pool := self.pools.pop(model.identity, None):
+            self.pools[model.identity] = pool
             return pool
         if len(self.pools) >= limits.STORED_MODELS:
             self.retire(next(iter(self.pools.values())))
-        return self._add(self._create(Model.of(spec)))
+        return self._add(self._create(model))
 
     @contextmanager
     def using(self, pool: P) -> Iterator[P]:
@@ -149,7 +152,7 @@ class Tier(ABC, Generic[P]):
                 labels["tenant"] = tenant  # who was charged
                 if parent != NONE:
                     inherit(labels, pool.labels[parent])
-                pool.labels[slots] = labels
+                pool.labels[slots], pool.births[slots] = labels, chain.births[start:][: len(slots)]
                 unused = pool.insert(missing[:good], room.slots[:good], parent) + room.slots[good:]
                 if good and pool.watchers:
                     self._feed.tell(self.stored(pool, keys, start, start + good))

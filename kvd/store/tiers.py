@@ -10,6 +10,7 @@ from weakref import WeakSet
 import numpy as np
 import structlog
 
+from kvd.store.cutoffs import Births
 from kvd.store.disk import DiskPool, DiskTier
 from kvd.store.disk_io import DiskIO
 from kvd.store.history import Kinds
@@ -20,6 +21,7 @@ from kvd.store.ram import RamPool, RamTier
 from kvd.store.tier import Tier
 
 log = structlog.get_logger()
+_MOST_READ_AHEADS = 64
 _NO_SLOTS = np.zeros(0, np.int64)
 
 
@@ -50,14 +52,19 @@ class Tiers:
         self.chains: WeakSet[Chain] = WeakSet()  # those under way
         # Not during recovery, nor while a reset picks blocks out. No chain may start then.
         self.settled = asyncio.Event()
+        self.read_aheads: set[asyncio.Task[None]] = set()  # those in the background
+
+    @property
+    def may_read_ahead(self) -> bool:
+        return self.settled.is_set() and len(self.read_aheads) < _MOST_READ_AHEADS
 
     async def until_settled(self) -> None:
         """Those who wait go on in the order in which they came."""
         while not self.settled.is_set():
             await self.settled.wait()
 
-    def chain(self, keys: Keys, kinds: Kinds, labels: Labels) -> Chain:
-        self.chains.add(chain := Chain(keys, kinds, labels))
+    def chain(self, keys: Keys, kinds: Kinds, labels: Labels, births: Births) -> Chain:
+        self.chains.add(chain := Chain(keys, kinds, labels, births))
         return chain
 
     def existing(self, identity: str) -> Pools:
@@ -73,17 +80,18 @@ class Tiers:
 
     def in_background(
         self, tasks: set[asyncio.Task[None]], pools: Pools, work: Coroutine[Any, Any, None]
-    ) -> None:
+    ) -> asyncio.Task[None]:
         def ended(task: asyncio.Task[None]) -> None:
             tasks.remove(task)
             used.close()
             if not task.cancelled() and task.exception():
-                log.error("the disk tier failed", exc_info=task.exception())
+                log.error("the store failed in the background", exc_info=task.exception())
 
         used = ExitStack()
         used.enter_context(self.using(pools))
         tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(ended)
+        return task
 
     def close(self) -> None:
         if self.disk_io:
