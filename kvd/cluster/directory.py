@@ -91,7 +91,7 @@ class Directory:
                 if self.status.fault != (fault := self._server.explain(error)):
                     log.warning("the directory is down", address=self.status.address, cause=fault)
                 self.status.fault = fault
-            await asyncio.sleep(_RETRY_SECONDS * random.uniform(0.5, 1.5))  # not all nodes at once
+            await _pause(_RETRY_SECONDS * random.uniform(0.5, 1.5))  # not all nodes at once
 
     async def close(self) -> None:
         for question in self._questions:
@@ -147,7 +147,7 @@ class Directory:
                 await self._stay_known()
                 if self._slow:
                     await self._time_a_question()
-                await asyncio.sleep(_TICK_SECONDS)
+                await _pause(_TICK_SECONDS)
 
     async def _time_a_question(self) -> None:
         began = time.monotonic()
@@ -172,3 +172,10 @@ class Directory:
             await self._server.publish(self._id, held=entries[True], gone=entries[False])
             self.status.published += len(batch)
             await self._stay_known()
+
+
+async def _pause(seconds: float) -> None:
+    """The client sends under `asyncio.wait_for`, which in Python 3.11 can swallow a cancellation."""
+    if (task := asyncio.current_task()) and task.cancelling():
+        raise asyncio.CancelledError
+    await asyncio.sleep(seconds)

@@ -78,6 +78,7 @@ class ClusterConfig(Table, frozen=True):
     patience: Annotated[
         float, Meta(ge=0.001, le=5, description="seconds, from 0.001 to 5, without quotes")
     ] = 0.05
+    peer_patience: Seconds = 1
 
 
 class ServiceConfig(Table, frozen=True):

@@ -25,6 +25,7 @@ from kvd.daemon.peering import peer_settings
 from kvd.daemon.profiler import Profiler
 from kvd.daemon.requests import Requests
 from kvd.daemon.sessions import Sessions
+from kvd.daemon.sharing import Sharing
 from kvd.daemon.storage import open_store
 from kvd.daemon.supervisor import Supervisor
 from kvd.daemon.tracing import span_exporter
@@ -121,9 +122,16 @@ class Daemon:
             self._supervisor.start("key file", listener.watch_keys)
             self._supervisor.start("key rotation", self._peers[1].follow_keys)
         self._directory = config.cluster and open_directory(config.cluster, self._address, self._boot)
-        if self._directory:
+        self._sharing: Sharing | None = None
+        if config.cluster and self._directory and self._peers:
             parts.push_async_callback(self._directory.close)
             self._supervisor.start("directory", partial(self._directory.publish, self._store))
+            (listener, dialler), patience = self._peers, config.cluster.peer_patience
+            listener.lender = self._sharing = Sharing(
+                self._store.exchange, self._directory, dialler, self._sender, receiver, patience
+            )
+            parts.push_async_callback(self._sharing.close)
+            self._store.share_with(self._sharing, sockets.directory)
         self._open = partial(self._open_doors, context, parts)
 
     async def run(self) -> str:
@@ -274,4 +282,5 @@ class Daemon:
             draining=self._draining is not None,
             profiling=self._profiler.running,
             directory=self._directory.status if self._directory else None,
+            sharing=self._sharing.status() if self._sharing else None,
         )

@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from kvd.protocol.status import BOUNDS, DirectoryStatus, Histogram, Status
+from kvd.protocol.status import BOUNDS, DirectoryStatus, Histogram, SharingStatus, Status
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -37,6 +37,12 @@ _OF_DIRECTORY = {
     "kvd_directory_lookups_total": ("lookups", "Questions for the directory"),
     "kvd_directory_hits_total": ("hits", "Those that found a peer"),
     "kvd_directory_unanswered_total": ("unanswered", "Those that it did not answer in time"),
+}
+_OF_SHARING = {
+    "kvd_shared_hit_tokens_total": ("hit_tokens", "Tokens that lookups found on peers"),
+    "kvd_shared_borrowed_bytes_total": ("borrowed_bytes", "Bytes loaded from peers' stores"),
+    "kvd_shared_lent_bytes_total": ("lent_bytes", "Bytes that peers loaded from this store"),
+    "kvd_shared_failed_total": ("failed", "Loans from peers that failed or were late"),
 }
 _OF_STORE = {
     "kvd_store_lookup_tokens_total": ("looked_up_tokens", "Tokens looked up"),
@@ -72,7 +78,9 @@ class _Snapshot(Collector):
         ):
             for name, (field, meaning) in table.items():
                 yield _labelled(name, meaning, label, {key: getattr(row, field) for key, row in rows.items()})
-        for table, source in ((_OF_STORE, status.store), (_OF_DAEMON, status)):
+        sharing = status.sharing or SharingStatus()
+        yield _single("kvd_shared_avoided_peers", "Peers that no lookup waits for", len(sharing.avoided))
+        for table, source in ((_OF_STORE, status.store), (_OF_SHARING, sharing), (_OF_DAEMON, status)):
             for name, (field, meaning) in table.items():
                 yield _single(name, meaning, getattr(source, field))
         yield from _histograms(status)

@@ -7,6 +7,7 @@ and the next pull dials afresh.
 import asyncio
 import hmac
 import itertools
+import math
 import secrets
 import time
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from kvd.peer.lanes import Lane, Slice, fetch_slices
 from kvd.peer.messages import (
     UNANSWERED,
     AwaitProgress,
+    Borrow,
     CallOff,
     ClaimOffer,
     Collect,
@@ -41,6 +43,7 @@ from kvd.protocol.address import Address
 from kvd.protocol.claims import Claim, Grant, Progress
 from kvd.protocol.codec import Decoder, encode
 from kvd.protocol.errors import Failure, HandshakeError, InvalidRequestError, KvdError, TransferError
+from kvd.protocol.loans import Loan
 from kvd.protocol.mailbox import Mailbox
 from kvd.protocol.messages import VERSION
 from kvd.protocol.spec import Seat
@@ -163,6 +166,9 @@ class Link:
 
     async def call_off(self, transfer_id: str, reason: Failure) -> Ticket | None:
         return (await self._ask(lambda id: CallOff(id, transfer_id, reason))).ticket
+
+    async def borrow(self, identity: str, keys: list[bytes]) -> Loan | None:
+        return (await self._ask(lambda id: Borrow(id, identity, keys, self._briefly(math.inf)))).loan
 
     def _briefly(self, seconds: float) -> float:
         """A peer that waits any longer to answer could not be told from a dead one."""

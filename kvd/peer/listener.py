@@ -17,6 +17,7 @@ from kvd.peer.lane_port import LanePort
 from kvd.peer.messages import (
     UNANSWERED,
     AwaitProgress,
+    Borrow,
     CallOff,
     ClaimOffer,
     Collect,
@@ -26,9 +27,9 @@ from kvd.peer.messages import (
     OpenLane,
     PeerRequest,
     Post,
-    PushRequest,
     Renew,
     Reply,
+    SlowRequest,
 )
 from kvd.peer.settings import PeerSettings, prepare_control
 from kvd.protocol import limits
@@ -36,6 +37,7 @@ from kvd.protocol.address import Address
 from kvd.protocol.claims import Claim, Grant, Read
 from kvd.protocol.codec import Decoder, encode, id_of
 from kvd.protocol.errors import CapacityError, ConfigError, Failure, HandshakeError, KvdError, TicketError
+from kvd.protocol.loans import Loan
 from kvd.protocol.mailbox import Mailbox
 from kvd.protocol.messages import VERSION, require_same_version
 from kvd.protocol.status import PeerStatus
@@ -55,6 +57,10 @@ class LocalOffers(Source, Protocol):
     def reading(self, read: Read) -> AbstractContextManager[End]: ...
 
 
+class Lender(Protocol):
+    async def lend(self, identity: str, keys: list[bytes], seconds: float) -> Loan | None: ...
+
+
 class _Router(zmq.Socket[bytes]):
     """Notes whose message it read last, so that a retired key ends the links that are open too."""
 
@@ -71,6 +77,7 @@ class Listener:
     def __init__(self, context: zmq.SyncContext, settings: PeerSettings, offers: LocalOffers) -> None:
         self._settings = settings
         self._offers = offers
+        self.lender: Lender | None = None  # None: the store is not shared
         self._waits: set[asyncio.Task[None]] = set()
         with ExitStack() as opened:
             authenticator = ThreadAuthenticator(context)
@@ -132,7 +139,7 @@ class Listener:
             if not (key := self._settings.keys.with_public(self._router.sender)):
                 raise HandshakeError(f"{self._settings.advertise} has retired the cluster key of this link")
             request = _decode_request(data)
-            if not isinstance(request, PushRequest):
+            if not isinstance(request, SlowRequest):
                 self._reply(peer, self._answer(request, key))
             elif len(self._waits) < limits.MEETINGS:
                 self._waits.add(task := asyncio.create_task(self._answer_later(peer, request)))
@@ -146,7 +153,7 @@ class Listener:
         if reply.id != UNANSWERED:
             self._control.send(encode(reply), to=peer)
 
-    async def _answer_later(self, peer: bytes, request: PushRequest) -> None:
+    async def _answer_later(self, peer: bytes, request: SlowRequest) -> None:
         offers, reply = self._offers, partial(Reply, request.id)
         try:
             match request:
@@ -159,6 +166,9 @@ class Listener:
                     answer = reply(ticket=await offers.collect(transfer_id, _bounded(seconds)))
                 case CallOff(_, transfer_id, reason):
                     answer = reply(ticket=await offers.call_off(transfer_id, reason))
+                case Borrow(_, identity, keys, seconds):
+                    loan = await self.lender.lend(identity, keys, _bounded(seconds)) if self.lender else None
+                    answer = reply(loan=loan)
         except KvdError as error:
             answer = reply(failure=Failure.of(error))
         self._reply(peer, answer)

@@ -1,6 +1,6 @@
 """The messages between daemons."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -8,6 +8,7 @@ from kvd.memory.plan import Order
 from kvd.protocol.claims import Claim, Grant, Progress, Read
 from kvd.protocol.codec import Numbered
 from kvd.protocol.errors import Failure, HandshakeError
+from kvd.protocol.loans import KEYS_PER_ASK, Loan
 from kvd.protocol.spec import Seat
 from kvd.protocol.ticket import Ticket, TransferId
 
@@ -94,8 +95,14 @@ class CallOff(Numbered, frozen=True):
     reason: Failure
 
 
-PushRequest = AwaitProgress | Post | Collect | CallOff
-PeerRequest = Hello | OpenLane | ClaimOffer | Finish | Renew | Decline | PushRequest
+class Borrow(Numbered, frozen=True):
+    identity: str
+    keys: Annotated[list[bytes], msgspec.Meta(min_length=1, max_length=KEYS_PER_ASK)]
+    seconds: float
+
+
+SlowRequest = AwaitProgress | Post | Collect | CallOff | Borrow
+PeerRequest = Hello | OpenLane | ClaimOffer | Finish | Renew | Decline | SlowRequest
 UNANSWERED = 0  # the id of a request whose sender waits for no reply
 
 
@@ -108,6 +115,7 @@ class Reply(Numbered, frozen=True, omit_defaults=True):
     ticket: Ticket | None = None
     proof: bytes = b""
     lane_pass: LanePass | None = None
+    loan: Loan | None = None
 
 
 # The lanes

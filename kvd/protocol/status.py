@@ -78,6 +78,17 @@ class DirectoryStatus(msgspec.Struct):
     unanswered: int = 0  # lookups
 
 
+class SharingStatus(msgspec.Struct):
+    hits: int = 0  # blocks that lookups found on peers
+    hit_tokens: int = 0
+    borrowed_bytes: int = 0
+    lent_bytes: int = 0
+    failed: int = 0  # loans from peers, the late ones too
+    borrowing: int = 0  # loans under way
+    lending: int = 0
+    avoided: list[str] = []  # peers that no lookup waits for
+
+
 class TierStatus(msgspec.Struct):
     """The counts are of blocks."""
 
@@ -121,3 +132,4 @@ class Status(msgspec.Struct):
     draining: bool = False
     profiling: bool = False
     directory: DirectoryStatus | None = None
+    sharing: SharingStatus | None = None
