@@ -6,7 +6,7 @@ TORCH := torch==2.13.0
 NIXL := nixl-cu12==1.5.2
 PYTEST_VLLM := .venv-vllm/bin/pytest -q --disable-warnings
 
-.PHONY: demo lint test test-gpu test-systemd test-vllm test-vllm-all bench bench-store clean
+.PHONY: demo lint test test-gpu test-as-root test-vllm test-vllm-all bench bench-store clean
 
 demo: .venv/ready
 	.venv/bin/kvd demo
@@ -19,9 +19,9 @@ lint: .venv/ready
 test: lint .tools/ready
 	.venv/bin/pytest -q -n 4
 
-# Needs root: it boots a real systemd in namespaces of its own.
-test-systemd: .venv/ready
-	.venv/bin/pytest -q tests/with_systemd
+# Needs systemd, iproute2 and nftables. It boots a real systemd, and lays out a cluster, in namespaces.
+test-as-root: .venv/ready .tools/ready
+	.venv/bin/pytest -q tests/with_systemd tests/with_namespaces
 
 test-vllm: MARKS := not wide
 test-vllm test-vllm-all: .venv-vllm/ready .tools/ready
@@ -40,11 +40,12 @@ test-gpu: .venv/ready
 bench: .venv-peers/ready
 	.venv-peers/bin/python -m tests.benchmarks.handoff
 	.venv-peers/bin/python -m tests.benchmarks.push
+	.venv-peers/bin/python -m tests.benchmarks.broadcast
 
-bench-store: .venv-peers/ready .venv-vllm/ready
+bench-store: .venv-peers/ready .venv-vllm/ready .tools/ready
 	.venv-peers/bin/python -m tests.benchmarks.store
 	.venv-peers/bin/python -m tests.benchmarks.large_index
-	.venv-vllm/bin/python -m tests.benchmarks.first_token
+	.venv-vllm/bin/python -m tests.benchmarks.first_token --namespaces
 
 clean:
 	rm -rf .venv .venv-vllm .venv-peers .tools dist

@@ -91,6 +91,24 @@ async def test_a_block_is_withdrawn_when_no_tier_has_it(server, tmp_path):
 
 
 @on_a_loop
+async def test_a_node_that_publishes_again_and_again_displaces_no_other(server):
+    async with (
+        member(server.url, 1) as steady,
+        member(server.url, 2) as restless,
+        member(server.url, 3) as asker,
+    ):
+        for node in (steady, restless):
+            await node.save("p", 4)
+        await asyncio.sleep(1)  # entries are ordered by the second
+        for n in range(5):
+            await restless.save("x", 1, model="other")
+            await restless.store.reset(None, "other")
+            await restless.save(f"mark{n}", 1)
+            await finds(asker, f"mark{n}", {2: 1})
+        await finds(asker, "p", {1: 4, 2: 4})
+
+
+@on_a_loop
 async def test_a_dead_nodes_entries_stop_counting_and_all_expire(server, monkeypatch):
     monkeypatch.setattr(server_module, "NODE_SECONDS", 1)
     async with member(server.url, 1) as a, member(server.url, 2) as b:

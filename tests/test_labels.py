@@ -1,7 +1,6 @@
 """Resets of images and adapters, quotas, and the feed of changes."""
 
 import asyncio
-import os
 import random
 import resource
 import shutil
@@ -17,6 +16,7 @@ from kvd.daemon.config import load_config
 from kvd.daemon.metrics import render
 from kvd.protocol import limits
 from kvd.protocol.errors import ConfigError
+from kvd.store import ram
 from kvd.store.catalog import Catalog
 from kvd.store.labels import Adapter
 from tests.in_process import BLOCK, SLOT, Node, on_a_loop, salted, soon
@@ -105,15 +105,19 @@ async def test_blocks_from_before_labels_count_as_images(tmp_path):
 
 
 @on_a_loop
-async def test_a_pool_in_ram_from_before_labels_is_taken_over():
-    async with Node() as node:
-        await node.save("a", 5, images_from=0)  # a label of zeros
-        await soon(lambda: node.keeper.kept)
-        (fd,) = node.keeper.kept.values()
-        os.pwrite(fd, b"kvd-ram1", 0)
-        await node.restart()
-        assert await node.loads("a", 5)
-        assert os.pread(fd, 8, 0) == b"kvd-ram2"
+async def test_a_pool_in_ram_from_before_labels_is_taken_over(monkeypatch):
+    slots, offset = 87_381, 4 << 20  # its blocks begin where labels would still lie
+    assert ram._data_offset(slots) > offset
+    async with Node(slots) as node:
+        with monkeypatch.context() as earlier:
+            earlier.setattr(ram, "_FORMAT", b"kvd-ram1")
+            earlier.setattr(ram, "_data_offset", lambda *_: offset)
+            await node.save("a", 5)
+            await soon(lambda: node.keeper.kept)
+        for story in "bc":
+            await node.restart()
+            await node.save(story, 5)
+            assert await node.loads("a", 5)
 
 
 def test_format_1_opens_whole_on_a_full_disk_and_is_upgraded_later(tmp_path):

@@ -1,6 +1,7 @@
 """What the network and strangers can see or change between two daemons, and how keys are replaced."""
 
 import shutil
+import signal
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -122,6 +123,21 @@ def test_keys_rotate_under_load_and_no_transfer_fails(allocate, start_node, tmp_
     eventually(lambda: all(map(holds_nothing, nodes)))
     newcomer = allocate(start_node(key_file=str(master)))
     newcomer.pull(offered(caches[0], [1]), [1]).result()
+
+
+def test_a_silent_peer_does_not_keep_a_retired_key_in_use(allocate, start_node, tmp_path):
+    write_key_file(first := tmp_path / "first")
+    own, silent, other = (
+        start_node(key_file=str(shutil.copy(first, tmp_path / n)), timeout=600) for n in "abc"
+    )
+    receiver = allocate(own)
+    for node in (silent, other):
+        receiver.pull(offered(allocate(node), [1]), [1]).result()
+    silent.process.send_signal(signal.SIGSTOP)
+    add_key(tmp_path / "a")
+    retire_keys(tmp_path / "a")
+    eventually(lambda: not own.status().peer.links)
+    silent.process.send_signal(signal.SIGCONT)
 
 
 def test_a_retired_key_opens_nothing_and_ends_what_it_opened(start_node, tmp_path, stack):

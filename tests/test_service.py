@@ -1,12 +1,9 @@
-"""The unit file, and the daemon against systemd's protocol. tests/with_systemd runs the real thing."""
+"""The daemon against systemd's protocol. tests/with_systemd runs the real thing."""
 
 import re
 import signal
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
@@ -14,25 +11,11 @@ from kvd import DaemonDeadError, KvdError
 from kvd.cli.scratch import ScratchDaemon, free_port_pair, loopback_peer
 from kvd.client.probe import check_health
 from kvd.protocol.paths import Sockets
-from tests.prometheus import get, tool
+from tests.prometheus import get
 from tests.relay import Relay
 from tests.service_manager import ManagedDaemon
 from tests.support import ALL, BIG, eventually, fill, holds, offered
 from tests.test_cli import kvd
-
-UNIT = Path(__file__).parent.parent / "systemd/kvd.service"
-
-
-def test_systemd_finds_the_unit_clean_and_hardened(tmp_path):
-    def analyze(*arguments):
-        done = subprocess.run([tool("systemd-analyze"), *arguments, unit], capture_output=True, text=True)
-        assert (done.returncode, done.stderr) == (0, "")
-        return done.stdout
-
-    unit = tmp_path / UNIT.name
-    unit.write_text(UNIT.read_text().replace("/opt/kvd/bin", str(Path(sys.executable).parent)))
-    assert analyze("verify") == ""
-    assert float(re.search(r"exposure level .*: ([\d.]+)", analyze("security", "--offline=true"))[1]) < 3
 
 
 @pytest.mark.parametrize(

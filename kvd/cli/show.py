@@ -64,6 +64,8 @@ def summary(status: Status, loop_lag: Histogram) -> Iterator[str]:
     if directory := status.directory:
         state = f"down ({printable(directory.fault)})" if directory.fault else "up"
         yield f"directory: {directory.address}, {state}   hits: {directory.hits:,} of {directory.lookups:,}"
+    if sharing := status.sharing:
+        yield f"blocks found on peers: {sharing.hits:,}   avoided: {', '.join(sharing.avoided) or 'none'}"
     if crashed := [f"{actor} ({count})" for actor, count in status.crashes.items() if count]:
         yield f"actors that crashed (see the log): {', '.join(crashed)}"
 

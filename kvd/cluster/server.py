@@ -35,8 +35,12 @@ for n, entry in ipairs(KEYS) do
     else
         redis.call('ZADD', entry, now, ARGV[1])
         if redis.call('ZCARD', entry) > {_HOLDERS} then
-            local oldest = redis.call('ZRANGE', entry, 0, 1)
-            redis.call('ZREM', entry, oldest[1] == ARGV[1] and oldest[2] or oldest[1])
+            local spare  -- a node that is gone, else the one that published longest ago
+            for _, id in ipairs(redis.call('ZRANGE', entry, 0, -1)) do
+                local gone = redis.call('EXISTS', '{_NODE}' .. id) == 0
+                if id ~= ARGV[1] and (gone or not spare) then spare = id end
+            end
+            redis.call('ZREM', entry, spare)
         end
         redis.call('EXPIRE', entry, {ENTRY_SECONDS})
     end

@@ -30,6 +30,7 @@ class Dialler:
         # By boot: a peer's successor is dialled at once, and a stale ticket cannot harm a live link.
         self._links: dict[str, Link] = {}  # the least recently used first
         self._superseded: list[Link] = []  # by one under a newer key; they finish what they began
+        self._superseding: dict[Link, asyncio.Task[None]] = {}
         self._dialling: dict[_Dial, asyncio.Task[Link]] = {}
         self._resolver = ThreadPoolExecutor(8, "resolver")
 
@@ -49,8 +50,10 @@ class Dialler:
         keys = self._settings.keys
         while True:
             await asyncio.sleep(REREAD_SECONDS)
-            behind = [link for link in self._links.values() if link.key.name != keys.newest.name]
-            await asyncio.gather(*(self._supersede(link) for link in behind if not link.failure))
+            for link in self._links.values():  # each by itself, so that a silent peer delays no other
+                if not (link.key.name == keys.newest.name or link.failure or link in self._superseding):
+                    self._superseding[link] = asyncio.create_task(self._supersede(link))
+                    self._superseding[link].add_done_callback(partial(self._superseding.pop, link))
             for link in self._superseded:
                 if link.idle and time.monotonic() - link.last_used > _LAST_WORDS_SECONDS:
                     link.close(TransferError("the link was closed for one under a newer key"))
@@ -64,7 +67,7 @@ class Dialler:
 
     def close(self) -> None:
         self._resolver.shutdown(wait=False, cancel_futures=True)
-        for dial in self._dialling.values():
+        for dial in (*self._dialling.values(), *self._superseding.values()):
             dial.cancel()
         for link in (*self._links.values(), *self._superseded):
             link.close(DaemonDeadError("kvd is stopping"))

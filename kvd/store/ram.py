@@ -55,19 +55,25 @@ def _labels_offset(slots: int) -> int:
     return _HEADER_BYTES + slots * RECORD.itemsize
 
 
+def _data_offset(slots: int, labelled: bool = True) -> int:
+    return _whole_pages(_labels_offset(slots) + slots * LABEL.itemsize * labelled)
+
+
 class RamPool(Pool):
-    def __init__(self, model: Model, slots: int, arena: PinnableArena, keeper: Keeper, name: str) -> None:
+    def __init__(
+        self, model: Model, slots: int, arena: PinnableArena, keeper: Keeper, name: str, labelled: bool = True
+    ) -> None:
+        """A pool that is not `labelled` has no room for its labels, which then end with this daemon."""
         records = np.ndarray(slots, RECORD, np.asarray(arena), _HEADER_BYTES)
-        super().__init__(model, records, np.ndarray(slots, LABEL, np.asarray(arena), _labels_offset(slots)))
+        labels = np.ndarray(slots, LABEL, np.asarray(arena), _labels_offset(slots)) if labelled else None
+        super().__init__(model, records, labels)
         self._arena = arena
         self._keeper = keeper
         self._name = name
-        self._layout = msgspec.structs.replace(model.block, blocks=slots, offset=self.data_offset(slots))
+        self._layout = msgspec.structs.replace(
+            model.block, blocks=slots, offset=_data_offset(slots, labelled)
+        )
         arena.divide(self._layout.offset, self.block_bytes)
-
-    @staticmethod
-    def data_offset(slots: int) -> int:
-        return _whole_pages(_labels_offset(slots) + slots * LABEL.itemsize)
 
     @cached_property
     def as_cache(self) -> ServedCache:
@@ -121,9 +127,7 @@ class RamTier(Tier[RamPool]):
 
     def _create(self, model: Model) -> RamPool:
         slots, name, described = self._slots(model), f"store-{secrets.token_hex(8)}", encode(model)
-        arena = PinnableArena.create(
-            RamPool.data_offset(slots) + _whole_pages(slots * model.block.block_bytes)
-        )
+        arena = PinnableArena.create(_data_offset(slots) + _whole_pages(slots * model.block.block_bytes))
         os.pwrite(arena.fd, _HEADER.pack(_FORMAT, slots, len(described)) + described, 0)
         self.chore(self._keeper.keep, name, arena.fd)
         return RamPool(model, slots, arena, self._keeper, name)
@@ -143,11 +147,9 @@ class RamTier(Tier[RamPool]):
     def _reopen_one(self, name: str, arena: PinnableArena) -> RamPool:
         header = os.pread(arena.fd, _HEADER_BYTES, 0).ljust(_HEADER_BYTES)
         found, slots, length = _HEADER.unpack_from(header)
-        if found == _WITHOUT_LABELS and _whole_pages(_labels_offset(slots)) == RamPool.data_offset(slots):
-            os.pwrite(arena.fd, found := _FORMAT, 0)  # the labels fit into its padding, which is all zeros
-        if found != _FORMAT:
+        if found not in (_FORMAT, _WITHOUT_LABELS):
             raise InvalidRequestError("it was reset, or has another format")
         model = _decode_model(header[_HEADER.size :][:length])
         if slots != self._slots(model) or not self.capacity:
             raise InvalidRequestError("store.memory has changed")
-        return RamPool(model, slots, arena, self._keeper, name)
+        return RamPool(model, slots, arena, self._keeper, name, labelled=found == _FORMAT)
