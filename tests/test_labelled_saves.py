@@ -63,7 +63,7 @@ def test_the_commands(allocate, start_store):
 
     assert run("reset-multimodal") == "Dropped 2 blocks.\n"
     assert "DIGEST" in run("load-adapter", "sql", "not hex", "--model", "m")
-    assert run("load-adapter", "sql", b"old".hex(), "--model", "m") == "Dropped 0 blocks.\n"
+    assert run("load-adapter", "sql", b"old".hex(), "--model", "m").startswith("Nothing to drop")
     assert run("load-adapter", "sql", b"new".hex(), "--model", "m") == "Dropped 3 blocks.\n"
 
 

@@ -18,6 +18,7 @@ from msgspec.msgpack import Ext, encode
 
 from kvd import AsyncClient, CapacityError, Client, InvalidRequestError, TicketError, TransferError
 from kvd.cli.scratch import Worker
+from kvd.client import parcel
 from kvd.client.parcel import Parcel, read_parcel
 from kvd.memory.host import HostArena
 from tests.support import arena_files, eventually, fill, holds, holds_nothing, offered
@@ -86,6 +87,8 @@ def test_every_rank_gets_a_copy_of_its_own(join, pool, device):
 def test_tensors_that_are_not_copied_are_safe_to_touch_after_closing(join, pool):
     groups = join(2)
     _, got = pool.map(lambda group: group.broadcast(sample(), copy=False), groups)
+    with pytest.raises(InvalidRequestError, match="clone it first"):
+        groups[1].broadcast(got, src=1)
     for group in groups:
         group.close()
     assert same(got, sample())
@@ -239,6 +242,14 @@ def test_a_dict_goes_with_a_push(allocate, far, pool):
     assert holds(receiver, [2], "a")
     with pytest.raises(TransferError, match="did not come"):
         receiver.client.attachment(receiver.client.meeting(os.urandom(16).hex()), timeout=0.1)
+
+
+def test_a_sleep_does_not_empty_an_attachment_that_is_being_read(allocate, monkeypatch):
+    sender, receiver, read = allocate(), allocate().client, parcel.read_parcel
+    ticket = sender.client.attach(sender.offer([1]), {"x": torch.ones(9)})
+    monkeypatch.setattr(parcel, "read_parcel", lambda *arguments: receiver.sleep(2) or read(*arguments))
+    assert receiver.attachment(ticket)["x"].eq(1).all()
+    sender.abort(ticket)
 
 
 def test_an_attachment_belongs_to_its_hand_off_and_ends_with_it(allocate, daemon):

@@ -198,9 +198,7 @@ def reset(runtime_dir: Path | None, tier: TierName | None, model: str | None) ->
 
     with Client(runtime_dir, wait=0) as client:
         blocks = client.reset(tier=tier, model=model).result()
-    click.echo(
-        f"Dropped {blocks:,} blocks." if blocks else "Nothing to drop: `kvd status` shows what is stored."
-    )
+    retiring.tell_dropped(blocks)
 
 
 @main.command()

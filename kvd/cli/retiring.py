@@ -7,6 +7,12 @@ import click
 from kvd.protocol.messages import TierName
 
 
+def tell_dropped(blocks: int) -> None:
+    click.echo(
+        f"Dropped {blocks:,} blocks." if blocks else "Nothing to drop: `kvd status` shows what is stored."
+    )
+
+
 @click.command("reset-multimodal")
 @click.option("--tier", type=click.Choice(["ram", "disk"]), help="Default: both.")
 @click.option("--model", help="As `kvd status` names it. Default: all.")
@@ -15,7 +21,7 @@ def reset_multimodal(runtime_dir: Path | None, tier: TierName | None, model: str
     from kvd.client.sync import Client
 
     with Client(runtime_dir, wait=0) as client:
-        click.echo(f"Dropped {client.reset_multimodal(tier=tier, model=model).result():,} blocks.")
+        tell_dropped(client.reset_multimodal(tier=tier, model=model).result())
 
 
 @click.command("load-adapter")
@@ -27,4 +33,4 @@ def load_adapter(runtime_dir: Path | None, name: str, digest: bytes, model: str)
     from kvd.client.sync import Client
 
     with Client(runtime_dir, wait=0) as client:
-        click.echo(f"Dropped {client.load_adapter(model, name, digest).result():,} blocks.")
+        tell_dropped(client.load_adapter(model, name, digest).result())

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from kvd.client.arguments import PullOptions, checked_digest, require_known
 from kvd.client.core import Core
 from kvd.client.memories import Memory
+from kvd.client.sleep import STAYS_AWAKE
 from kvd.protocol import limits
 from kvd.protocol.codec import encode
 from kvd.protocol.errors import InvalidRequestError, TicketError
@@ -100,7 +101,9 @@ def _side_meeting(meeting: Meeting) -> TicketDict:
 @contextmanager
 def _cache(core: Core, blocks: int, rank: int = 0, ranks: int = 1) -> Iterator[Memory]:
     layout = Layout(1, blocks, 1, 1, _BLOCK_BYTES // 2, "uint8")
-    memory = core.memories.allocate(layout, {"model": _MODEL, "rank": rank, "ranks": ranks, "total_heads": 1})
+    memory = core.memories.allocate(
+        layout, {"model": _MODEL, "rank": rank, "ranks": ranks, "total_heads": 1, "tag": STAYS_AWAKE}
+    )
     try:
         yield memory
     finally:

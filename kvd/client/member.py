@@ -73,6 +73,8 @@ class Member:
         """What fails here leaves the group as it was."""
         require_int("src", source, least=0, most=self.size - 1)
         parcel = Parcel(values, self._arena.nbytes) if source == self.rank else None
+        if parcel and parcel.lies_in(self._arena):
+            raise InvalidRequestError("a tensor that came with copy=False cannot be sent on: clone it first")
         return Turn(source, parcel, values, gpu_named(device), _seconds(timeout), copy)
 
     def take(self, turn: Turn) -> dict[str, Any]:

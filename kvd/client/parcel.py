@@ -47,6 +47,10 @@ class Parcel:
         if self.nbytes > most_bytes:
             raise CapacityError(f"the dict takes {self.nbytes:,} bytes; the limit is {most_bytes:,}")
 
+    def lies_in(self, arena: Arena) -> bool:
+        """If so, writing it there would overwrite its own tensors."""
+        return any(0 <= tensor.data_ptr() - arena.address < arena.nbytes for tensor, _ in self._tensors)
+
     def write(self, arena: Arena) -> None:
         ctypes.memmove(arena.address, self._header, len(self._header))
         offset = _padded(len(self._header))

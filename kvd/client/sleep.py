@@ -10,12 +10,15 @@ from kvd.protocol.errors import DaemonDeadError, InvalidRequestError, KvdError
 from kvd.protocol.layout import require_int
 from kvd.protocol.messages import Lookup, Sleep
 
+STAYS_AWAKE = "kvd's own"  # the tag of caches that the library itself is reading or writing
+
 
 def sleep(memories: Memories, level: int) -> None:
     require_int("level", level, least=1, most=2)
     with memories.changing():
         memories.ordering.drain()
-        if not (awake := [memory for memory in memories.by_handle.values() if not memory.arena.asleep]):
+        sleepers = [memory for memory in memories.by_handle.values() if memory.tag != STAYS_AWAKE]
+        if not (awake := [memory for memory in sleepers if not memory.arena.asleep]):
             return
         _take_from_daemon(memories, awake)
         try:

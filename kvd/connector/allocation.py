@@ -37,7 +37,7 @@ class ArenaAllocator(TorchFunctionMode):
                 total = torch.cuda.get_device_properties(device).total_memory
                 require_room_for_daemon(self._config, total, context_bytes(str(device)))
             self.arena = self._client.make_arena(self._nbytes, device=str(device))
-            return self.arena.tensor()[: self._nbytes]
+            return self.arena.tensor(self._nbytes)  # vLLM goes by its storage's size
         return func(*args, **kwargs)
 
 

@@ -1,7 +1,7 @@
 """The prefill side of hand-offs, in the scheduler: requests whose KV goes to a decode engine.
 
 A router that waits for this engine's reply gets an offer, which the scheduler makes when the request ends.
-Otherwise the ranks push as they compute. So they do where some of them are out of the scheduler's reach.
+Otherwise the ranks push as they compute. So they do where the scheduler cannot vouch for them.
 """
 
 import secrets
@@ -15,7 +15,7 @@ from kvd.client.sync import Client
 from kvd.connector.batch import labels_of
 from kvd.connector.cache import EngineCache
 from kvd.connector.identity import prompt_digest
-from kvd.connector.options import Options
+from kvd.connector.options import Options, rewrites_its_kv
 from kvd.connector.params import meetings, named_meeting, params_of, reply_with, transfer_id_of
 from kvd.connector.pushes import Pushes
 from kvd.protocol.errors import KvdError
@@ -32,6 +32,8 @@ class Departures:
         self._options = options
         self._cache = cache
         self._client = client
+        # vLLM 0.32 reports a step before its drafter's kernels have run, and only a rank can wait for them.
+        self._drafts_on_a_gpu = rewrites_its_kv(config) and config.device_config.device_type != "cpu"
         self._to_offer: set[str] = set()
         self.pushes = Pushes(config, cache, client)
 
@@ -46,7 +48,7 @@ class Departures:
         try:
             if "transfer_id" in params and not self._options.read_mode:
                 meeting = named_meeting(request, self._options.host) or self._here(transfer_id_of(params))
-            elif not self._cache.on_one_daemon:
+            elif not self._cache.on_one_daemon or self._drafts_on_a_gpu:
                 meeting = self._here(secrets.token_hex(16))
             else:
                 self._to_offer.add(request.request_id)

@@ -83,7 +83,9 @@ class Prefixes:
         self.events: Events | None = None
 
     def start(self) -> None:
-        """Once the ranks are known."""
+        """Once the ranks are known. vLLM 0.36 names them again at each wake."""
+        if self.events:
+            return
         self._enabled &= self._cache.on_one_daemon
         if self._enabled and self._reports and len(self._cache.groups) == 1 and self._cache.keeps_every_token:
             self.events = Events(self._cache, self._client)

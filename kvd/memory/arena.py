@@ -31,8 +31,8 @@ class Arena(ABC):
         """
 
     @abstractmethod
-    def tensor(self) -> "torch.Tensor":
-        """All of the arena as int8. The tensor keeps the mapping alive."""
+    def tensor(self, nbytes: int | None = None) -> "torch.Tensor":
+        """The arena, or its first `nbytes`, as int8. The tensor keeps the mapping alive."""
 
     @abstractmethod
     def fence(self) -> Wait | None:

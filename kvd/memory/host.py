@@ -104,10 +104,10 @@ class HostArena(Arena):
     def __array_interface__(self) -> dict[str, Any]:
         return {"version": 3, "shape": (self.nbytes,), "typestr": "|i1", "data": (self.address, False)}
 
-    def tensor(self) -> "torch.Tensor":
+    def tensor(self, nbytes: int | None = None) -> "torch.Tensor":
         import torch  # the daemon does without it
 
-        return torch.from_numpy(np.asarray(self))
+        return torch.from_numpy(np.asarray(self)[:nbytes])
 
     def fence(self) -> None:
         return None

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Self
 
 from kvd.memory.arena import Arena, Wait
@@ -64,17 +65,16 @@ class CudaArena(Arena):
             )
         return self._mapping
 
-    @property
-    def __cuda_array_interface__(self) -> dict[str, Any]:
-        return {"version": 2, "shape": (self.nbytes,), "typestr": "|i1", "data": (self.address, False)}
-
-    def tensor(self) -> "torch.Tensor":
+    def tensor(self, nbytes: int | None = None) -> "torch.Tensor":
         import torch  # the daemon does without it
 
         if not torch.cuda.is_available():
             raise KvdError(f"torch {torch.__version__} cannot use a GPU: it is not built for this driver")
         self.mapping.used_by_kernels = True
-        tensor = torch.as_tensor(self, device=torch.device("cuda", self._mapping.gpu.ordinal))
+        shape = (min(nbytes or self.nbytes, self.nbytes),)
+        interface = {"version": 2, "shape": shape, "typestr": "|i1", "data": (self.address, False)}
+        view = SimpleNamespace(arena=self, __cuda_array_interface__=interface)  # which the tensor keeps alive
+        tensor = torch.as_tensor(view, device=torch.device("cuda", self._mapping.gpu.ordinal))
         if tensor.data_ptr() != self.address:
             raise KvdError(f"torch copied the arena on {self.device}, where it should have shared it")
         return tensor
