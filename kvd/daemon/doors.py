@@ -7,11 +7,20 @@ from typing import Any
 from kvd.daemon.journal import Journal
 from kvd.daemon.requests import Requests
 from kvd.daemon.sessions import Sessions
-from kvd.protocol.codec import Decoder, encode, id_of
+from kvd.protocol.codec import Decoder, encode, id_of, is_tagged_as
 from kvd.protocol.errors import Failure, InvalidRequestError, KvdError
 from kvd.protocol.inspection import Explain, StartProfile, StopProfile
 from kvd.protocol.mailbox import Mailbox
-from kvd.protocol.messages import AreYouReady, GetStatus, Heartbeat, Request, Result, Transfer
+from kvd.protocol.messages import (
+    Abort,
+    Amendment,
+    AreYouReady,
+    GetStatus,
+    Heartbeat,
+    Request,
+    Result,
+    Transfer,
+)
 
 Question = AreYouReady | Heartbeat | GetStatus | Explain | StartProfile | StopProfile
 
@@ -33,7 +42,11 @@ class Input:
         try:
             request = _decode_request(data)
         except InvalidRequestError as error:
-            if (id := id_of(data)) is not None:
+            if (id := id_of(data)) is None:
+                return
+            if is_tagged_as(Amendment, data):  # that request must end once, and only when its blocks are free
+                self._requests.handle(session, Abort(id))
+            else:
                 session.report(Result(id, Failure.of(error)))
             return
         if self.refusal and isinstance(request, Transfer):

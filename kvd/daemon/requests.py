@@ -86,7 +86,7 @@ class Requests:
                     session.early[request.id] = asyncio.Event()
                 watch(spawn(self._receive(session, cache, request)), [cache], writes=True)
             case m.Offer():
-                ticket = self._offer(session, request, [self._caches[handle] for handle in request.handles])
+                ticket = self._offer(session, request, self._all_of(request))
                 session.report(Result(request.id, value=ticket, last=False))
             case m.Push():
                 self._push(session, request)
@@ -95,7 +95,7 @@ class Requests:
             case m.Release() | m.ReleasePush():
                 spawn(self._tickets.release(request.ticket))
             case m.Save():
-                caches = [self._caches[handle] for handle in request.handles]
+                caches = self._all_of(request)
                 watch(spawn(storing.save(caches, request)), caches, writes=False)
                 session.saves.add(request.id)
             case m.Load():
@@ -133,6 +133,12 @@ class Requests:
                 self._sender.advance(stake, unpack_blocks(amendment.blocks), amendment.layers)
             except KvdError as error:
                 self._sender.withdraw(stake.secret, error)
+
+    def _all_of(self, request: m.Offer | m.Save) -> list[ServedCache]:
+        """Each cache pins the blocks for itself, so they count once for each."""
+        if (count := len(request.handles) * len(request.blocks) // 4) > (most := limits.BLOCKS_PER_REQUEST):
+            raise CapacityError(f"{count:,} blocks over all of a request's caches; the limit is {most:,}")
+        return [self._caches[handle] for handle in request.handles]
 
     def _own(self, session: Session, handle: str) -> ServedCache:
         # Only the owner learns when the writing has stopped, so only it may ask for any.

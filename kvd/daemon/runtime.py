@@ -15,6 +15,7 @@ from kvd.protocol.mailbox import Mailbox
 from kvd.protocol.paths import Sockets
 
 _MAILBOX = 256  # messages that wait from each client; past that, its own socket queues them
+_MAILBOX_BYTES = 256 << 20  # that they may take, if all are of the largest size
 
 
 @contextmanager
@@ -48,7 +49,8 @@ def bind_router(
     context: zmq.SyncContext, path: Path, *, largest: int = limits.SMALL_MESSAGE_BYTES, results: bool = False
 ) -> Mailbox:
     router = context.socket(zmq.ROUTER)
-    router.linger, router.maxmsgsize, router.rcvhwm, router.sndhwm = 0, largest, _MAILBOX, _MAILBOX
+    router.linger, router.maxmsgsize, router.sndhwm = 0, largest, _MAILBOX
+    router.rcvhwm = min(_MAILBOX, _MAILBOX_BYTES // largest)
     if results:
         router.router_mandatory = True  # raise rather than drop one
         # An offer has two results, and ZMQ frees room in steps of half its mark.

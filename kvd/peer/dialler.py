@@ -33,12 +33,15 @@ class Dialler:
         self._superseding: dict[Link, asyncio.Task[None]] = {}
         self._dialling: dict[_Dial, asyncio.Task[Link]] = {}
         self._resolver = ThreadPoolExecutor(8, "resolver")
+        self._closed = False
 
     async def link_to(self, address: Address, boot: str | None) -> Link:
         """With no `boot`, to whichever daemon is at that address."""
         if (link := self._live_link(boot or self._boot_at(address))) and address in link.names:
             return link
         key = address, boot
+        if self._closed:  # the requests that a stop ends try to release their tickets
+            raise DaemonDeadError("kvd is stopping")
         if key not in self._dialling:
             self._make_room()
             self._dialling[key] = asyncio.create_task(self._dial(address, boot))
@@ -66,6 +69,7 @@ class Dialler:
         return [str(link.address) for link in self._links.values() if not link.failure]
 
     def close(self) -> None:
+        self._closed = True
         self._resolver.shutdown(wait=False, cancel_futures=True)
         for dial in (*self._dialling.values(), *self._superseding.values()):
             dial.cancel()

@@ -31,7 +31,7 @@ def prepare_control(control: zmq.SyncSocket, address: Address, key: ClusterKey) 
     """Either end of a control link, before it is bound or connected."""
     control.linger = 0
     control.ipv6 = address.is_ipv6
-    control.maxmsgsize = limits.SMALL_MESSAGE_BYTES
+    control.maxmsgsize = limits.PEER_MESSAGE_BYTES
     # ZMQ drops what passes its mark. What is in flight is bounded by the clients' own limit.
     control.sndhwm = 0
     control.tcp_keepalive, control.tcp_keepalive_idle = 1, KEEPALIVE_SECONDS

@@ -1,6 +1,6 @@
 """Messages as bytes: msgpack, checked against a type. Nothing is ever unpickled."""
 
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, get_args
 
 import msgspec
 
@@ -32,7 +32,20 @@ class _OnlyId(msgspec.Struct):
     id: int
 
 
+class _OnlyTag(msgspec.Struct):
+    type: object = None
+
+
 _decode_id = Decoder[_OnlyId](_OnlyId)
+_decode_tag = Decoder[_OnlyTag](_OnlyTag)
+
+
+def is_tagged_as(kinds: Any, data: bytes) -> bool:
+    """Whether a message that did not decode was meant to be of this union."""
+    try:
+        return _decode_tag(data).type in [kind.__name__ for kind in get_args(kinds)]
+    except InvalidRequestError:
+        return False
 
 
 def id_of(data: bytes) -> int | None:

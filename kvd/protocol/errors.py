@@ -48,6 +48,8 @@ class DaemonDeadError(KvdError):
 
 
 _KINDS = {kind.__name__: kind for kind in (*KvdError.__subclasses__(), *TransferError.__subclasses__())}
+# A message may quote its input. A socket drops a peer that sends too much, and with it all of its transfers.
+_MESSAGE_CHARACTERS = 4000
 
 
 class Failure(msgspec.Struct, frozen=True):
@@ -57,8 +59,8 @@ class Failure(msgspec.Struct, frozen=True):
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
         if isinstance(error, KvdError):
-            return cls(type(error).__name__, str(error))
-        return cls(KvdError.__name__, f"internal error in kvd: {error!r}")
+            return cls(type(error).__name__, str(error)[:_MESSAGE_CHARACTERS])
+        return cls(KvdError.__name__, f"internal error in kvd: {error!r}"[:_MESSAGE_CHARACTERS])
 
     def error(self) -> KvdError:
         return _KINDS.get(self.kind, KvdError)(self.message)

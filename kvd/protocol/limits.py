@@ -1,7 +1,8 @@
 """Past any of these, a request is refused at once. docs/protocol.md lists them for users."""
 
 MESSAGE_BYTES = 8 << 20
-SMALL_MESSAGE_BYTES = 64 << 10  # on every socket but the input socket
+SMALL_MESSAGE_BYTES = 64 << 10  # on the node's other sockets, and on lanes
+PEER_MESSAGE_BYTES = 512 << 10  # a ticket with the most shards and the longest addresses fits
 BLOCKS_PER_REQUEST = 1 << 20
 REQUESTS_PER_CLIENT = 16_384  # unfinished offers, holds and pulls together
 CACHES_PER_CLIENT = 256

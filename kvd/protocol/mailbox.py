@@ -1,11 +1,12 @@
 """A ZMQ socket as an actor's mailbox. pyzmq's own asyncio sockets cost several times as much a message."""
 
 import asyncio
+import time
 from collections.abc import Callable
 
 import zmq
 
-_TURN = 32  # messages, after which the other actors get a turn
+_TURN, _TURN_SECONDS = 32, 0.005  # after that many messages or that long, the other actors get a turn
 # As plain numbers: combining pyzmq's enums takes longer than sending.
 _EVENTS, _POLLIN, _RCVMORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.RCVMORE)
 _LAST, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
@@ -54,6 +55,7 @@ class Mailbox:
 
     def _drain(self) -> None:
         socket, self._will_drain = self._socket, True
+        deadline = time.monotonic() + _TURN_SECONDS
         for _ in range(_TURN):
             if not self._actor or self._actor[1].done() or not socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
                 self._will_drain = False
@@ -66,4 +68,6 @@ class Mailbox:
                 handle(first, last)
             except Exception as error:
                 crashed.set_exception(error)
+            if time.monotonic() > deadline:
+                break
         self._loop.call_soon(self._drain)

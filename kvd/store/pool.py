@@ -35,6 +35,14 @@ class Model(msgspec.Struct, frozen=True):
     def of(cls, spec: CacheSpec) -> "Model":
         return cls(spec.identity, spec.model, spec.label or spec.model, spec.stored.layout)
 
+    def __post_init__(self) -> None:
+        """On disk no checksum covers this, and another offset or stride would misplace sound bytes."""
+        if self.block != msgspec.structs.replace(self.block, blocks=1, offset=0).in_order("BLHNC"):
+            raise ValueError("a stored block must be dense")
+
+    def fits(self, spec: CacheSpec) -> bool:
+        return (self.block.shape, self.block.row_bytes) == (spec.layout.shape, spec.layout.row_bytes)
+
 
 class Pool(Index, ABC):
     """The abstract methods may block, and so run on the tier's one thread for chores."""

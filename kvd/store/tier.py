@@ -85,6 +85,9 @@ class Tier(ABC, Generic[P]):
         raise CapacityError(f"the store has no room for {nbytes:,} bytes")
 
     def pool_for(self, spec: CacheSpec) -> P:
+        if (pool := self.pools.get(spec.identity)) and not pool.model.fits(spec):
+            log.error("a pool's description is damaged, and the pool is dropped", tier=self.name)
+            self.retire(pool)
         return self.pool_of(pool.model if (pool := self.pools.get(spec.identity)) else Model.of(spec))
 
     def pool_of(self, model: Model) -> P:
