@@ -5,8 +5,9 @@ TORCH := torch==2.13.0
 # Installed without its dependencies, which include all of CUDA.
 NIXL := nixl-cu12==1.5.2
 PYTEST_VLLM := .venv-vllm/bin/pytest -q --disable-warnings
+ON_SCHEDULER := tests/with_vllm/test_*lifecycle.py
 
-.PHONY: demo lint test test-gpu test-as-root test-vllm test-vllm-all bench bench-store clean
+.PHONY: demo lint test test-gpu test-as-root test-vllm test-vllm-all soak bench bench-store clean
 
 demo: .venv/ready
 	.venv/bin/kvd demo
@@ -25,9 +26,12 @@ test-as-root: .venv/ready .tools/ready
 
 test-vllm: MARKS := not wide
 test-vllm test-vllm-all: .venv-vllm/ready .tools/ready
-	$(PYTEST_VLLM) tests/with_vllm -m "$(MARKS)"
-	EXPECTED_VLLM=0.36 PYTHONPATH=.venv-vllm/vllm-0.36 $(PYTEST_VLLM) \
-		tests/with_vllm/test_*lifecycle.py
+	$(PYTEST_VLLM) -n 2 $(ON_SCHEDULER)
+	EXPECTED_VLLM=0.36 PYTHONPATH=.venv-vllm/vllm-0.36 $(PYTEST_VLLM) -n 2 $(ON_SCHEDULER)
+	$(PYTEST_VLLM) tests/with_vllm --ignore-glob '$(ON_SCHEDULER)' -m "$(MARKS)"
+
+soak: .venv/ready
+	.venv/bin/python -m tests.soak
 
 # Needs a GPU that nothing else uses. From PyPI, torch is a CUDA build.
 test-gpu: export KVD_REQUIRE_GPU := 1
