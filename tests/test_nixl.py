@@ -60,6 +60,24 @@ def linked(allocate, nodes, layout=BIG):
     return sender, receiver
 
 
+def processes(node):
+    """The daemon, and those that serve its READs."""
+    return [daemon := psutil.Process(node.process.pid), *daemon.children()]
+
+
+def reading(nodes, sender, receiver):
+    """A push whose READ has begun, and whose sender has then been frozen."""
+    fill(sender, ALL, "a")
+    frozen, ticket = processes(nodes.sender)[::-1], receiver.expect(ALL)
+    push = sender.push(ticket, ALL)
+    deadline = time.monotonic() + 20
+    while not receiver.layers[0][0].any():
+        assert time.monotonic() < deadline
+    for process in frozen:
+        process.suspend()
+    return ticket, push, frozen
+
+
 def recovers(nodes, sender, receiver):
     eventually(lambda: holds_nothing(nodes.sender) and holds_nothing(nodes.receiver))
     receiver.pull(offered(sender, [1, 2], "again"), [3, 4]).result()
@@ -103,10 +121,8 @@ def test_pushes_are_resharded_and_reordered(allocate, nodes, sending, receiving,
 
 def test_a_parked_offer_is_read_and_no_arena_stays_registered(allocate, key_file):
     def mapped():
-        pids = (node.process.pid for node in (nodes.sender, nodes.receiver))
-        return [
-            part for pid in pids for part in psutil.Process(pid).memory_maps() if "kvd-arena" in part.path
-        ]
+        everyone = processes(nodes.sender) + processes(nodes.receiver)
+        return [part for process in everyone for part in process.memory_maps() if "kvd-arena" in part.path]
 
     with pair(key_file, {"park_after": 0.1}) as nodes:
         for story in "abc":  # new arenas, at the addresses of the old
@@ -157,24 +173,37 @@ def test_a_read_after_the_lease_never_delivers_what_came_after(allocate, hasty):
 @pytest.mark.parametrize("fate", [signal.SIGCONT, signal.SIGKILL], ids=["wakes", "dies"])
 def test_a_canary_survives_a_read_that_was_under_way(allocate, hasty, fate):
     sender, receiver = linked(allocate, hasty)
-    fill(sender, ALL, "a")
-    ticket = receiver.expect(ALL)
-    push = sender.push(ticket, ALL)
-    deadline = time.monotonic() + 20
-    while not receiver.layers[0][0].any():
-        assert time.monotonic() < deadline
-    hasty.sender.process.send_signal(signal.SIGSTOP)
+    ticket, push, (deputy, daemon) = reading(hasty, sender, receiver)
     receiver.abort(ticket)
     assert not wait([receiver.finished(ticket)], timeout=0.3).done
     if fate == signal.SIGKILL:
         hasty.sender.stop(fate)
     assert isinstance(receiver.finished(ticket).exception(), TransferError)
     fill(receiver, ALL, "canary")
-    hasty.sender.start() if fate == signal.SIGKILL else hasty.sender.process.send_signal(fate)
+    deputy.resume()
+    hasty.sender.start() if fate == signal.SIGKILL else daemon.resume()
     assert push.exception()
     other = allocate(hasty.receiver, BIG)
     assert recovers(hasty, allocate(hasty.sender, BIG), other)
     assert holds(receiver, ALL, "canary")
+    eventually(lambda: not deputy.is_running() or deputy.status() == psutil.STATUS_ZOMBIE)
+
+
+@pytest.mark.parametrize("victim", ["reader", "ucx"])
+def test_the_sender_outlives_a_death_within_a_read(allocate, hasty, victim):
+    """The reader's death aborts UCX at the sender only now and then, so the second case does that itself."""
+    sender, receiver = linked(allocate, hasty)
+    _, push, (deputy, daemon) = reading(hasty, sender, receiver)
+    if victim == "reader":
+        hasty.receiver.stop(signal.SIGKILL)
+        hasty.receiver.start()
+    else:
+        deputy.send_signal(signal.SIGABRT)
+    deputy.resume()
+    daemon.resume()
+    assert push.exception()
+    assert recovers(hasty, sender, allocate(hasty.receiver, BIG))
+    assert hasty.sender.process.poll() is None and not deputy.is_running()
 
 
 def test_neither_side_falls_back(allocate, nodes, start_node):

@@ -1,6 +1,7 @@
 """A NIXL agent on the UCX back end. This is the only importer of NIXL, which takes no torch to import."""
 
 import importlib
+import math
 import secrets
 import threading
 import weakref
@@ -44,21 +45,22 @@ class Agent:
         self._registered: weakref.WeakKeyDictionary[Arena, weakref.finalize[Any, Any]]
         self._registered = weakref.WeakKeyDictionary()
         self._changed = False
-        self._remote: str | None = None
+        self._remotes: dict[bool, str] = {}  # by whether they serve host memory
         with _as_os_errors():
             self._agent = nixl.nixlAgent(secrets.token_hex(16), config)
             self._agent.createBackend("UCX", {})
 
-    def register(self, arena: Arena) -> None:
-        """For as long as the arena lives. Call it within `touching`."""
+    def register(self, arena: Arena) -> int:
+        """For as long as the arena lives. Returns its address. Call it within `touching`."""
         if arena in self._registered:
-            return
+            return arena.address
         gpu = gpu_of(arena)
         region = nixl.nixlRegDList(_segment(gpu), [(arena.address, arena.nbytes, gpu or 0, "")])
         with self._lock, _as_os_errors():
             self._agent.registerMem(region, [])
             self._registered[arena] = weakref.finalize(arena, self._deregister, region)
             self._changed = True
+        return arena.address
 
     def news(self) -> bytes | None:
         """The metadata that a reader needs, if more has been registered since it was last asked for."""
@@ -66,16 +68,19 @@ class Agent:
             changed, self._changed = self._changed, False
             return bytes(self._agent.getLocalMD()) if changed else None
 
-    def meet(self, metadata: bytes) -> None:
+    def meet(self, metadata: bytes, *, on_host: bool) -> None:
         with self._lock, _as_os_errors():
-            if self._remote:  # a new arena may lie where an old one did
-                self._agent.invalidateRemoteMD(self._remote)
-            self._remote = self._agent.loadRemoteMD(metadata)
+            if on_host in self._remotes:  # a new arena may lie where an old one did
+                self._agent.invalidateRemoteMD(self._remotes[on_host])
+            self._remotes[on_host] = self._agent.loadRemoteMD(metadata)
 
-    def read(self, local: Any, remote: Any, keep_waiting: Callable[[], None]) -> None:
+    def read(self, local: Runs, remote: Runs, keep_waiting: Callable[[], None]) -> None:
         """If this raises, the READ may go on until the agent is closed."""
+        length = math.gcd(local.length, remote.length)
         with _as_os_errors():
-            request = self._agent.createXferReq(nixl.NIXL_READ, local, remote, self._remote, "", [])
+            lists = local.descriptors(length), remote.descriptors(length)
+            server = self._remotes[remote.gpu is None]
+            request = self._agent.createXferReq(nixl.NIXL_READ, *lists, server, "", [])
             try:
                 status = self._agent.postXferReq(request, "")
                 while status == nixl.NIXL_IN_PROG:

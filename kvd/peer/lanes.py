@@ -103,6 +103,7 @@ def serve_slices(reading: Reading, wire: Wire, transport: Transport) -> None:
             _serve(reading, _decode_read(request), transport)
         except KvdError as error:
             wire.send_message(Failure.of(error))
+        transport.idle()
 
 
 def _serve(reading: Reading, asked: LaneRead, transport: Transport) -> None:

@@ -5,10 +5,9 @@
 3. The sender confirms that the lease stood all along, or refuses. Only then are the bytes delivered.
 
 Each end of a lane has an agent of its own, and closes it before it lets go of a slice that went wrong. So no
-READ outlasts its slice, though NIXL can cancel none.
+READ outlasts its slice, though NIXL can cancel none. The sender's agent for host memory is in a `Deputy`.
 """
 
-import math
 import select
 import time
 from collections.abc import Callable, Iterator
@@ -18,15 +17,17 @@ from typing import Annotated, ClassVar
 import msgspec
 import numpy as np
 
+from kvd.memory.arena import Arena
 from kvd.memory.host import SparseArena
 from kvd.memory.movers import copy
 from kvd.memory.plan import End, Order, runs
 from kvd.memory.staging import own_stage
 from kvd.peer.agent import Agent, Runs, gpu_of, touching
+from kvd.peer.deputy import LARGEST_MESSAGE, Deputy
 from kvd.peer.wire import SHORTEST_RUN, Wire, run_length
 from kvd.protocol.codec import Decoder
 
-_LARGEST_MESSAGE = 1 << 20
+_RELEASE_EVERY_MILLISECONDS = 500
 
 
 class Location(msgspec.Struct, frozen=True, tag=True):
@@ -56,6 +57,7 @@ class Nixl:
         self._wire = wire
         self._timeout = timeout
         self._agent: Agent | None = None
+        self._deputy: Deputy | None = None
         self._lane = select.poll()
         self._lane.register(wire.connection, select.POLLIN)
 
@@ -64,10 +66,17 @@ class Nixl:
         with closing(Agent(serving=False)):
             pass
 
+    def idle(self) -> None:
+        while self._deputy:
+            self._deputy.release_closed()
+            if self._lane.poll(_RELEASE_EVERY_MILLISECONDS):
+                return
+
     def send(self, source: End, order: Order, require_lease: Callable[[], None]) -> None:
         if (exposed := _exposed(source, order)) is not source:
             copy(source, exposed)
-        with touching(exposed.arena), self._using_agent(serving=True) as agent:
+        with touching(exposed.arena), self._closing_on_error():
+            agent = self._server_of(exposed.arena)
             addresses, length, gpu = _registered(agent, exposed, order)
             self._wire.send_message(Location(addresses.astype("<i8").tobytes(), length, gpu, agent.news()))
             if not self._lane.poll(self._timeout * 1000):
@@ -81,7 +90,8 @@ class Nixl:
         if not _decode_answer(message := self._next_message()).type:
             return message
         exposed = _exposed(target, target.order)
-        with touching(exposed.arena), self._using_agent(serving=False) as agent:
+        with touching(exposed.arena), self._closing_on_error():
+            agent = self._agent = self._agent or Agent(serving=False)
             self._read(agent, _decode_location(message), _registered(agent, exposed, target.order))
         self._wire.send_message(Done())
         if _decode_answer(message := self._next_message()).type != Done.__name__:
@@ -91,16 +101,25 @@ class Nixl:
         return None
 
     def close(self) -> None:
+        if self._deputy:
+            self._deputy.close()
         if self._agent:
             self._agent.close()
+
+    def _server_of(self, arena: Arena) -> Agent | Deputy:
+        if arena.on_host:
+            self._deputy = self._deputy or Deputy(self._timeout)
+            return self._deputy
+        self._agent = self._agent or Agent(serving=True)  # a deputy's CUDA context would take GPU memory
+        return self._agent
 
     def _read(self, agent: Agent, location: Location, local: Runs) -> None:
         remote = Runs(np.frombuffer(location.addresses, "<i8"), location.length, location.gpu)
         if len(remote.addresses) * remote.length != len(local.addresses) * local.length:
             raise ConnectionError("the sender located a slice of another size")
         if location.metadata:
-            agent.meet(location.metadata)
-        length, deadline = math.gcd(local.length, remote.length), time.monotonic() + self._timeout
+            agent.meet(location.metadata, on_host=location.gpu is None)
+        deadline = time.monotonic() + self._timeout
 
         def keep_waiting() -> None:
             if self._lane.poll(0):  # the sender is silent during a READ
@@ -108,16 +127,15 @@ class Nixl:
             if time.monotonic() > deadline:
                 raise TimeoutError("a READ stalled for longer than peer.timeout")
 
-        agent.read(local.descriptors(length), remote.descriptors(length), keep_waiting)
+        agent.read(local, remote, keep_waiting)
 
     def _next_message(self) -> bytes:
-        return self._wire.receive(most=_LARGEST_MESSAGE) or b""
+        return self._wire.receive(most=LARGEST_MESSAGE) or b""
 
     @contextmanager
-    def _using_agent(self, *, serving: bool) -> Iterator[Agent]:
-        self._agent = self._agent or Agent(serving=serving)
+    def _closing_on_error(self) -> Iterator[None]:
         try:
-            yield self._agent
+            yield
         except Exception as error:
             self.close()
             raise ConnectionError(str(error)) from error
@@ -138,9 +156,8 @@ def _exposed(end: End, order: Order) -> End:
     return End(buffer, layout, np.arange(len(end.blocks)), (0, layers), (0, heads))
 
 
-def _registered(agent: Agent, end: End, order: Order) -> Runs:
-    agent.register(end.arena)
+def _registered(agent: Agent | Deputy, end: End, order: Order) -> Runs:
     offsets, length = runs(end, order)
     if (np.diff(offsets) == length).all():
         offsets, length = offsets[:1], end.nbytes
-    return Runs(offsets + end.arena.address, length, gpu_of(end.arena))
+    return Runs(offsets + agent.register(end.arena), length, gpu_of(end.arena))

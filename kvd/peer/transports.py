@@ -25,6 +25,9 @@ class Transport(Protocol):
 
     def __init__(self, wire: Wire, timeout: float) -> None: ...
 
+    def idle(self) -> None:
+        """At the sender, between slices. It may wait until the next read arrives."""
+
     def send(self, source: End, order: Order, require_lease: Callable[[], None]) -> None:
         """However this ends, nothing reads the source afterwards. A KvdError refuses the slice."""
 
