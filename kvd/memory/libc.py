@@ -24,35 +24,18 @@ def _bind(name: str, returns: Any, *takes: Any) -> Callable[..., int]:
     return function
 
 
-class MessageHeader(ctypes.Structure):
-    """struct msghdr"""
-
-    _fields_ = (
-        ("name", c_void_p),
-        ("name_length", c_int),
-        ("vectors", c_void_p),
-        ("vector_count", c_size_t),
-        ("control", c_void_p),
-        ("control_length", c_size_t),
-        ("flags", c_int),
-    )
-
-
 mmap = _bind("mmap", c_ssize_t, c_void_p, c_size_t, c_int, c_int, c_int, c_long)
 munmap = _bind("munmap", c_int, c_void_p, c_size_t)
 madvise = _bind("madvise", c_int, c_void_p, c_size_t, c_int)
 _fallocate = _bind("fallocate", c_int, c_int, c_int, c_long, c_long)
 _mincore = _bind("mincore", c_int, c_void_p, c_size_t, c_void_p)
 _syscall = _bind("syscall", c_long, c_long, c_void_p, c_size_t, c_long, c_void_p, c_long, c_long)
-sendmsg = _bind("sendmsg", c_ssize_t, c_int, ctypes.POINTER(MessageHeader), c_int)
-recvmsg = _bind("recvmsg", c_ssize_t, c_int, ctypes.POINTER(MessageHeader), c_int)
 
 PROT_NONE = 0
 MAP_FIXED = 0x10
 MAP_NORESERVE = 0x4000
 MADV_POPULATE_WRITE = 23  # Linux 5.14
 MADV_COLLAPSE = 25  # Linux 6.1
-IOV_MAX = 1024
 _FALLOC_FL_KEEP_SIZE, _FALLOC_FL_PUNCH_HOLE = 1, 2
 _MBIND = {"x86_64": 237, "aarch64": 235}  # glibc has no wrapper. CUDA runs on no other processor.
 _MPOL_PREFERRED, _MPOL_MF_MOVE = 1, 2

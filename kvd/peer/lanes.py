@@ -1,6 +1,7 @@
 """Lanes: long-lived TCP connections, each with a thread at either end."""
 
 import asyncio
+import os
 import socket
 import threading
 from collections import deque
@@ -44,6 +45,7 @@ class Lane:
             on_end(self, error)
 
         def run() -> None:
+            _wake_without_preempting()
             try:
                 with closing(own_stage()), closing(settings.transport(wire, settings.timeout)) as transport:
                     work(wire, transport)
@@ -61,6 +63,12 @@ class Lane:
 
     def join(self) -> None:
         self._thread.join()
+
+
+def _wake_without_preempting() -> None:
+    """Or a lane that wakes takes the core from one that holds the GIL. A sandbox's refusal only slows."""
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def fetch_slices(queue: SliceQueue[Slice], peer: str, wire: Wire, transport: Transport) -> None:

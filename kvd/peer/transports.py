@@ -41,11 +41,14 @@ class Tcp:
     """The lane carries the bytes itself."""
 
     most_lanes: ClassVar = 64
-    slice_bytes: ClassVar = 4 << 20, 8 << 20
+    slice_bytes: ClassVar = 4 << 20, 16 << 20
     reads_in_flight: ClassVar = 2  # so that the sender has its next read before it has finished the last
 
     def __init__(self, wire: Wire, timeout: float) -> None:
         self._wire = wire
+
+    def idle(self) -> None:
+        pass
 
     def send(self, source: End, order: Order, require_lease: Callable[[], None]) -> None:
         self._wire.send_kv(source, order)
