@@ -72,7 +72,7 @@ class Checksum:
 class Gcm:
     """The cipher is the only copy between an arena and the socket's buffer."""
 
-    most_runs = 32  # short runs are slow to seal, and the other end is waiting for them
+    most_runs = 64  # short runs are slow to seal, and the other end is waiting for them
 
     def __init__(self, key: bytes, bytes_per_key: int = _BYTES_PER_KEY) -> None:
         self._key = key
