@@ -80,9 +80,7 @@ class Soak:
         print(" ", ", ".join(f"{total(name):,} {name}" for name in (*KINDS, "parked")))
         print(f"{self._faults.total()} faults")
         print(" ", ", ".join(f"{count} {name}" for name, count in self._faults.most_common()))
-        print(
-            f"{total('aborted'):,} sides of transfers were given up on purpose, and {total('failed'):,} failed"
-        )
+        print(f"{total('aborted'):,} sides of transfers were given up, and {total('failed'):,} failed")
         for failure, count in self._ledger.failures().most_common():
             print(f"{count:8,} {failure}")
 

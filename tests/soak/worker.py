@@ -1,5 +1,6 @@
 """A worker's process. Whatever it finds wrong ends it, with a traceback and the exit code 1."""
 
+import mmap
 import os
 import random
 import signal
@@ -68,7 +69,7 @@ def _tell(sender, ledger, chance, *message):
 
 def _watch_for_second_ends():
     """The client would drop them in silence."""
-    receive, ended = Connection.receive_results, bytearray(1 << 26)
+    receive, ended = Connection.receive_results, mmap.mmap(-1, 1 << 28)  # a byte for each id
 
     def receive_results(connection):
         for result in (results := receive(connection)):

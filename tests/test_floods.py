@@ -1,0 +1,146 @@
+"""Whoever floods the daemon, never reads or stalls slows only itself. These assert order, never time."""
+
+from contextlib import contextmanager
+
+import msgspec
+import numpy as np
+import pytest
+import torch
+import zmq
+
+from kvd import Client, DaemonDeadError, Layout
+from kvd.client.probe import check_health
+from kvd.protocol import limits
+from kvd.protocol import messages as m
+from kvd.protocol.codec import encode
+from kvd.protocol.paths import Sockets
+from kvd.protocol.status import Status
+from tests.fuzzing import capped_daemon, plain, raw_client
+from tests.support import ALL, BIG, LAYOUT, eventually, holds, keys_of, loads, offered, save
+
+
+@pytest.fixture
+def capped():
+    with capped_daemon() as daemon:
+        yield daemon
+
+
+@pytest.fixture
+def bystander(capped):
+    with Client(capped.runtime_dir) as client:
+        yield client.allocate(LAYOUT, model="m")
+
+
+def require_service(daemon, cache, story="a"):
+    cache.pull(offered(cache, [1], story), [2]).result()
+    assert holds(cache, [2], story)
+    assert save(cache, story, 2) == cache.lookup(keys_of(story, 2)) == 2
+    assert loads(cache, story, 2)
+    check_health(Sockets(daemon.runtime_dir), timeout=30)
+
+
+@contextmanager
+def dealer(path, identity=None):
+    """With short queues, so that what it does not read stays with the daemon."""
+    with zmq.Context() as context, context.socket(zmq.DEALER) as made:
+        made.linger, made.sndhwm, made.rcvhwm, made.sndtimeo = 0, 64, 1, 30_000
+        if identity:
+            made.routing_id = identity
+        made.connect(f"ipc://{path}")
+        yield made
+
+
+def test_others_pass_the_backlog_of_a_client_that_floods(capped, bystander):
+    with raw_client(capped) as flooder:
+        lookup = encode(m.Lookup(1, bystander.handle, keys_of("flood", 100)))
+        for _ in range(backlog := 200_000):
+            flooder.input.send(lookup)
+        require_service(capped, bystander)
+        assert 0 < capped.status().store.looked_up < 100 * backlog // 2
+
+
+@pytest.mark.parametrize("name", ["health", "data"])
+def test_questions_whose_answers_nobody_reads_hold_up_nobody(capped, bystander, name):
+    with dealer(getattr(Sockets(capped.runtime_dir), name)) as deaf:
+        for _ in range(3000):
+            deaf.send(encode(m.GetStatus()))
+        require_service(capped, bystander)
+
+
+def test_a_client_that_never_reads_its_results_loses_only_its_own_session(capped, bystander):
+    with raw_client(capped) as raw:
+        raw.output.close()
+        with dealer(Sockets(capped.runtime_dir).output, raw.welcome.token) as deaf:
+            eventually(lambda: deaf.send(encode(m.Subscribe())) or deaf.poll(100))
+            for _ in range(5 * limits.REQUESTS_PER_CLIENT):
+                deaf.send(b"")  # each is answered with a batch
+            require_service(capped, bystander)
+            with pytest.raises(DaemonDeadError, match="did not read its results"):
+                raw.receive_memory()
+    require_service(capped, bystander, "b")
+
+
+def test_100000_shuffled_pieces_and_a_stalled_peer_hold_up_nobody(allocate, relayed, start_node):
+    nodes, healthy = relayed(), start_node()
+    pieces = Layout(layers=1, blocks=100_000, heads=1, block_size=4, head_size=8, dtype="bfloat16")
+    sender, receiver, near = (
+        allocate(healthy, pieces),
+        allocate(nodes.receiver, pieces),
+        allocate(nodes.receiver),
+    )
+    chance = np.random.default_rng(0)
+    source, target = (cache.layers[0].view(torch.uint8).numpy() for cache in (sender, receiver))
+    source[:] = np.frombuffer(chance.bytes(source.nbytes), np.uint8).reshape(source.shape)
+    read, written = chance.permutation(pieces.blocks), chance.permutation(pieces.blocks)
+    nodes.relay.stop_after(1 << 20)
+    stalled = allocate(nodes.receiver, BIG).pull(allocate(nodes.sender, BIG).offer(ALL), ALL)
+    eventually(lambda: nodes.relay.stopped)
+
+    small = offered(allocate(healthy), [1])
+    tickets = [sender.offer(read) for _ in range(8)]
+    pulls = [allocate(nodes.receiver, pieces) for _ in tickets[1:]]
+    pulls = [
+        cache.pull(ticket, written, priority=1)
+        for cache, ticket in zip([receiver, *pulls], tickets, strict=True)
+    ]
+    near.pull(small, [5]).result()
+    assert near.lookup(keys_of("a", 2)) == 0
+    assert not all(pull.done() for pull in pulls)
+    assert holds(near, [5], "a")
+    require_service(nodes.receiver, near)
+    for pull in pulls:
+        pull.result()
+    assert np.array_equal(target[written], source[read])
+    assert not stalled.done()
+    nodes.relay.resume()
+    stalled.result()
+
+
+def slowest_lookup(cache):
+    return m.Lookup(1, cache.handle, keys_of("flood", limits.KEYS_PER_REQUEST))
+
+
+def test_a_flood_of_the_largest_messages_waits_in_its_client(capped, bystander):
+    lookup = plain(slowest_lookup(bystander))
+    largest = encode(lookup | {"padding": bytes(limits.MESSAGE_BYTES - len(encode(lookup)) - 100)})
+    with raw_client(capped) as flooder:
+        for _ in range(300):
+            flooder.input.send(largest, copy=False)
+        eventually(lambda: capped.status().store.looked_up >= 40 * limits.KEYS_PER_REQUEST, 60)
+    require_service(capped, bystander)
+
+
+def test_a_flood_of_slow_requests_gets_short_turns(capped, bystander):
+    lookup = encode(slowest_lookup(bystander))
+    with raw_client(capped) as flooder, dealer(Sockets(capped.runtime_dir).health) as asker:
+
+        def served():
+            asker.send(encode(m.GetStatus()))
+            return (
+                msgspec.msgpack.decode(asker.recv(), type=Status).store.looked_up // limits.KEYS_PER_REQUEST
+            )
+
+        for _ in range(300):
+            flooder.input.send(lookup, copy=False)
+        eventually(served)
+        assert min(np.diff([served() for _ in range(4)])) < 16
