@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import msgspec
 import psutil
 import zmq
-from hypothesis import settings
+from hypothesis import note, settings
 from hypothesis import strategies as st
 
 from kvd.cli.scratch import ScratchDaemon
@@ -16,6 +16,8 @@ from kvd.protocol.codec import encode
 from kvd.protocol.paths import Sockets
 
 SPARE_BYTES = 512 << 20
+# One draw, before the test begins: hypothesis may drop an example at any draw, and leave its requests open.
+chances = st.randoms(use_true_random=True)
 _NUMBERS = [
     0,
     1,
@@ -62,28 +64,30 @@ def _places(value):
         yield from _places(value[key])
 
 
-def spoil(data, message, keep=("type", "id")):
+def spoil(chance, message, keep=("type", "id")):
     """A plain copy in which up to two values, at any depth, are gone, doubled, extreme or of another type."""
     message = plain(message)
-    for _ in range(data.draw(st.sampled_from([1, 1, 2, 0]))):
+    for _ in range(chance.choice([0, 1, 1, 2])):
         if not (places := [place for place in _places(message) if place[1] not in keep]):
             break
-        parent, key = places[data.draw(st.integers(0, 1000)) % len(places)]
-        how, old = data.draw(st.sampled_from(["extreme"] * 5 + ["anything", "gone", "doubled"])), parent[key]
+        parent, key = chance.choice(places)
+        how, old = chance.choice(["extreme"] * 5 + ["anything", "gone", "doubled"]), parent[key]
         if how == "gone":
             del parent[key]
         elif how == "doubled" and isinstance(old, list | bytes):
             parent[key] = plain(old * 2)
         else:
             choices = _EDGES.get(type(old), _ANYTHING) if how == "extreme" else _ANYTHING
-            parent[key] = plain(data.draw(st.sampled_from(choices)))
+            parent[key] = plain(chance.choice(choices))
+    note(message)
     return message
 
 
-def garble(data, raw):
+def garble(chance, raw):
     """Some bytes in place of others."""
-    start = data.draw(st.integers(0, 10_000)) % len(raw)
-    return raw[:start] + data.draw(st.binary(max_size=4)) + raw[start + data.draw(st.integers(0, 4)) :]
+    start = chance.randrange(len(raw))
+    note(garbled := raw[:start] + chance.randbytes(chance.randrange(4)) + raw[start + chance.randrange(4) :])
+    return garbled
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from kvd.protocol.address import Address
 from kvd.protocol.codec import Decoder, encode
 from kvd.protocol.ticket import Meeting, Shard, Ticket, parse_ticket
 from tests.ends import noise, whole
-from tests.fuzzing import garble, seeded, spoil
+from tests.fuzzing import chances, garble, seeded, spoil
 from tests.in_process import Node
 from tests.test_records import SMALL, deliver, either_seal, records
 
@@ -33,11 +33,11 @@ any_json = st.recursive(
 
 
 @seeded(400)
-@given(data=st.data(), good=st.sampled_from(TICKETS), foreign=any_json)
-def test_a_ticket_is_refused_or_survives_json_and_the_wire(data, good, foreign):
+@given(chance=chances, good=st.sampled_from(TICKETS), foreign=any_json)
+def test_a_ticket_is_refused_or_survives_json_and_the_wire(chance, good, foreign):
     values = [
-        spoil(data, good),
-        good.as_dict() | {data.draw(st.sampled_from(good.__struct_fields__)): foreign},
+        spoil(chance, good),
+        good.as_dict() | {chance.choice(good.__struct_fields__): foreign},
     ]
     for value in (*values, foreign):
         with suppress(TicketError):
@@ -47,10 +47,10 @@ def test_a_ticket_is_refused_or_survives_json_and_the_wire(data, good, foreign):
 
 
 @seeded(400)
-@given(data=st.data(), good=st.sampled_from(["10.0.0.5:7420", "[fe80::1]:1", "node-1.local:65534"]))
-def test_an_address_is_refused_or_is_one_host_and_port(data, good):
+@given(chance=chances, good=st.sampled_from(["10.0.0.5:7420", "[fe80::1]:1", "node-1.local:65534"]))
+def test_an_address_is_refused_or_is_one_host_and_port(chance, good):
     try:
-        address = Address.parse(garble(data, good.encode()).decode(errors="surrogateescape"))
+        address = Address.parse(garble(chance, good.encode()).decode(errors="surrogateescape"))
     except InvalidRequestError as error:
         assert str(error).isprintable()
         return
@@ -61,11 +61,11 @@ def test_an_address_is_refused_or_is_one_host_and_port(data, good):
 
 @either_seal
 @seeded(100)
-@given(data=st.data())
-def test_garbled_records_fail_and_write_only_their_target(seal, data):
+@given(chance=chances)
+def test_garbled_records_fail_and_write_only_their_target(seal, chance):
     source, target = noise(SMALL.nbytes), noise(SMALL.nbytes)
     sent, before = b"".join(records(seal, [whole(source, SMALL, [0])] * 2)), np.asarray(target).copy()
-    if (garbled := garble(data, sent)).startswith(sent):
+    if (garbled := garble(chance, sent)).startswith(sent):
         return
     with pytest.raises(ConnectionError):
         deliver(seal, garbled, [whole(target, SMALL, [0])] * 2)
@@ -121,10 +121,10 @@ def test_a_damaged_row_costs_only_hits(saved, column, slot, value):
 
 
 @seeded(60)
-@given(data=st.data())
-def test_a_damaged_description_of_a_pool_costs_only_hits(saved, data):
+@given(chance=chances)
+def test_a_damaged_description_of_a_pool_costs_only_hits(saved, chance):
     def damage(index):
         (model,) = index.execute("SELECT model FROM pools").fetchone()
-        index.execute("UPDATE pools SET model = ?", [encode(spoil(data, msgspec.msgpack.decode(model)))])
+        index.execute("UPDATE pools SET model = ?", [encode(spoil(chance, msgspec.msgpack.decode(model)))])
 
     reopen(saved, damage)

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import zmq
 from hypothesis import given
-from hypothesis import strategies as st
 
 from kvd import Client, DaemonDeadError
 from kvd.cli.scratch import loopback_peer
@@ -29,7 +28,7 @@ from kvd.protocol.errors import Failure
 from kvd.protocol.spec import CacheSpec, Seat
 from kvd.protocol.ticket import Meeting, parse_ticket
 from tests.ends import noise
-from tests.fuzzing import capped_daemon, garble, plain, raw_client, require_sound, seeded, spoil
+from tests.fuzzing import capped_daemon, chances, garble, plain, raw_client, require_sound, seeded, spoil
 from tests.support import LAYOUT, eventually, holds, holds_nothing, offered
 from tests.test_bad_messages import ask, dial, open_lane
 
@@ -87,16 +86,16 @@ def results_until(client, ids):
 
 
 @seeded(500)
-@given(data=st.data())
-def test_each_request_ends_once(lone, client, data):
+@given(chance=chances)
+def test_each_request_ends_once(lone, client, chance):
     client.send(Call(m.Offer(1, ["own"], SOURCE, b"")))
     (offer,) = client.receive_results()
     meeting, ids = Meeting(offer.value.shards[0].secret), {1}
-    for id in range(2, data.draw(st.integers(3, 6))):
-        request = data.draw(st.sampled_from(requests(id, offer.value, meeting)))
-        client.input.send(encode(spoil(data, request)))
+    for id in range(2, chance.randint(3, 6)):
+        request = chance.choice(requests(id, offer.value, meeting))
+        client.input.send(encode(spoil(chance, request)))
         if isinstance(request, m.Push):
-            client.input.send(encode(spoil(data, m.Advance(id, b"", None))))
+            client.input.send(encode(spoil(chance, m.Advance(id, b"", None))))
         ids.add(id)
     client.send(Call(m.Lookup(8, "own", [])))
     results = results_until(client, {8})  # so that they have begun
@@ -112,13 +111,11 @@ def test_each_request_ends_once(lone, client, data):
 
 
 @seeded(200)
-@given(data=st.data())
-def test_the_memory_socket(lone, data):
+@given(chance=chances)
+def test_the_memory_socket(lone, chance):
     spec = msgspec.structs.replace(SPEC, layout=LAYOUT.in_order("BLNHC"), tokens_per_key=2, total_layers=3)
     adopt = m.Adopt(1, "new", "cpu", spec, LAYOUT.nbytes)
-    message = spoil(
-        data, data.draw(st.sampled_from([adopt] * 8 + [m.Create(1, 99, "cpu"), m.Sleep(1, ["a"])]))
-    )
+    message = spoil(chance, chance.choice([adopt] * 8 + [m.Create(1, 99, "cpu"), m.Sleep(1, ["a"])]))
     if message["type"] == "Create" and message.get("nbytes") in (2**31 - 1, 2**31, 2**32):
         return  # it might get them
     with raw_client(lone) as client, closing(HostArena.create(LAYOUT.nbytes)) as arena:
@@ -138,18 +135,18 @@ def test_the_memory_socket(lone, data):
 
 
 @seeded(200)
-@given(data=st.data())
-def test_garbled_bytes_and_questions(lone, data):
+@given(chance=chances)
+def test_garbled_bytes_and_questions(lone, chance):
     questions = [m.GetStatus(), m.AreYouReady(), inspection.Probe(1.0), inspection.Explain("r")]
-    question = spoil(data, data.draw(st.sampled_from(questions)))
+    question = spoil(chance, chance.choice(questions))
     with raw_client(lone) as client, suppress(DaemonDeadError):
         for dealer in (client.health, client.output):
             dealer.send(encode(question))
-            dealer.send(garble(data, encode(question)))
-        client.input.send(garble(data, encode(m.Save(1, ["own"], KEYS, SOURCE, 0))))
+            dealer.send(garble(chance, encode(question)))
+        client.input.send(garble(chance, encode(m.Save(1, ["own"], KEYS, SOURCE, 0))))
         client.send(Call(m.Lookup(2**40, "none", [])))
         assert results_until(client, {2**40})[-1].failure.kind == "InvalidRequestError"
-        client.memory.send(garble(data, encode(m.Adopt(1, "new", "cpu", SPEC))))
+        client.memory.send(garble(chance, encode(m.Adopt(1, "new", "cpu", SPEC))))
         require_no_bug(client.receive_memory()[0].failure)
     require_sound(lone)
 
@@ -177,8 +174,8 @@ def claim_of(ticket, token):
 
 
 @seeded(400)
-@given(data=st.data())
-def test_each_request_of_a_peer_is_answered(listener, data):
+@given(chance=chances)
+def test_each_request_of_a_peer_is_answered(listener, chance):
     daemon, cache, link = listener
     claim = claim_of(ticket := cache.offer([1, 2]), "token")
     failure, secret = Failure("TransferError", "why"), claim.secret
@@ -195,8 +192,8 @@ def test_each_request_of_a_peer_is_answered(listener, data):
         peer.CallOff(1, secret, failure),
     ]
     for _ in range(3):
-        request = data.draw(st.sampled_from(choices + choices[:1] * 3))
-        require_no_bug(ask(link, spoil(data, request, keep=("type", "id", "seconds"))).failure)
+        request = chance.choice(choices + choices[:1] * 3)
+        require_no_bug(ask(link, spoil(chance, request, keep=("type", "id", "seconds"))).failure)
     cache.abort(ticket)
     cache.finished(ticket).exception(30)
     require_sound(daemon)
@@ -211,13 +208,13 @@ def lane(listener):
 
 
 @seeded(200)
-@given(data=st.data())
-def test_a_spoilt_read_is_refused_and_the_lane_goes_on(listener, lane, data):
+@given(chance=chances)
+def test_a_spoilt_read_is_refused_and_the_lane_goes_on(listener, lane, chance):
     daemon, cache, link = listener
     claim = claim_of(ticket := cache.offer([1, 2]), "token")
     assert ask(link, peer.ClaimOffer(1, claim)).grant
     good = plain(peer.LaneRead(Read("token", 0, (0, 2), (0, 3), (0, 4)), (0, 1, 2)))
-    spoilt = spoil(data, good)
+    spoilt = spoil(chance, good)
     lane.send_message(spoilt)
     is_kv, nbytes = HEADER.unpack(lane.connection.recv(HEADER.size, socket.MSG_PEEK | socket.MSG_WAITALL))
     if is_kv:

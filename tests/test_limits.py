@@ -202,7 +202,7 @@ def test_a_refusal_that_quotes_long_values_spares_the_link(allocate, shared_daem
 
 def test_the_ticket_of_the_most_ranks_crosses_a_link(shared_daemons, stack):
     clients = [stack.enter_context(Client(shared_daemons[0].runtime_dir)) for _ in range(4)]
-    meeting, pushes = clients[0].meeting("the most ranks"), []
+    meeting, pushes = clients[0].meeting("most-ranks"), []
     for first, client in enumerate(clients):
         arena = client.make_arena(TINY.nbytes)
         for rank in range(first, limits.RANKS, len(clients)):
