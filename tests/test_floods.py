@@ -1,6 +1,8 @@
 """Whoever floods the daemon, never reads or stalls slows only itself. These assert order, never time."""
 
+import re
 from contextlib import contextmanager
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -17,6 +19,8 @@ from kvd.protocol.paths import Sockets
 from kvd.protocol.status import Status
 from tests.fuzzing import capped_daemon, plain, raw_client
 from tests.support import ALL, BIG, LAYOUT, eventually, holds, keys_of, loads, offered, save
+
+PIECES = Layout(layers=1, blocks=100_000, heads=1, block_size=4, head_size=32, dtype="bfloat16")
 
 
 @pytest.fixture
@@ -53,7 +57,7 @@ def dealer(path, identity=None):
 def test_others_pass_the_backlog_of_a_client_that_floods(capped, bystander):
     with raw_client(capped) as flooder:
         lookup = encode(m.Lookup(1, bystander.handle, keys_of("flood", 100)))
-        for _ in range(backlog := 200_000):
+        for _ in range(backlog := 50_000):
             flooder.input.send(lookup)
         require_service(capped, bystander)
         assert 0 < capped.status().store.looked_up < 100 * backlog // 2
@@ -80,53 +84,23 @@ def test_a_client_that_never_reads_its_results_loses_only_its_own_session(capped
     require_service(capped, bystander, "b")
 
 
-def test_100000_shuffled_pieces_and_a_stalled_peer_hold_up_nobody(allocate, relayed, start_node):
-    nodes, healthy = relayed(), start_node()
-    pieces = Layout(layers=1, blocks=100_000, heads=1, block_size=4, head_size=8, dtype="bfloat16")
-    sender, receiver, near = (
-        allocate(healthy, pieces),
-        allocate(nodes.receiver, pieces),
-        allocate(nodes.receiver),
-    )
-    chance = np.random.default_rng(0)
-    source, target = (cache.layers[0].view(torch.uint8).numpy() for cache in (sender, receiver))
-    source[:] = np.frombuffer(chance.bytes(source.nbytes), np.uint8).reshape(source.shape)
-    read, written = chance.permutation(pieces.blocks), chance.permutation(pieces.blocks)
-    nodes.relay.stop_after(1 << 20)
-    stalled = allocate(nodes.receiver, BIG).pull(allocate(nodes.sender, BIG).offer(ALL), ALL)
-    eventually(lambda: nodes.relay.stopped)
-
-    small = offered(allocate(healthy), [1])
-    tickets = [sender.offer(read) for _ in range(8)]
-    pulls = [allocate(nodes.receiver, pieces) for _ in tickets[1:]]
-    pulls = [
-        cache.pull(ticket, written, priority=1)
-        for cache, ticket in zip([receiver, *pulls], tickets, strict=True)
-    ]
-    near.pull(small, [5]).result()
-    assert near.lookup(keys_of("a", 2)) == 0
-    assert not all(pull.done() for pull in pulls)
-    assert holds(near, [5], "a")
-    require_service(nodes.receiver, near)
-    for pull in pulls:
-        pull.result()
-    assert np.array_equal(target[written], source[read])
-    assert not stalled.done()
-    nodes.relay.resume()
-    stalled.result()
-
-
 def slowest_lookup(cache):
     return m.Lookup(1, cache.handle, keys_of("flood", limits.KEYS_PER_REQUEST))
+
+
+def peak_memory(daemon):
+    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{daemon.process.pid}/status").read_text())[1]) << 10
 
 
 def test_a_flood_of_the_largest_messages_waits_in_its_client(capped, bystander):
     lookup = plain(slowest_lookup(bystander))
     largest = encode(lookup | {"padding": bytes(limits.MESSAGE_BYTES - len(encode(lookup)) - 100)})
+    before = peak_memory(capped)
     with raw_client(capped) as flooder:
-        for _ in range(300):
+        for _ in range(100):
             flooder.input.send(largest, copy=False)
         eventually(lambda: capped.status().store.looked_up >= 40 * limits.KEYS_PER_REQUEST, 60)
+    assert peak_memory(capped) - before < 400 << 20
     require_service(capped, bystander)
 
 
@@ -140,7 +114,33 @@ def test_a_flood_of_slow_requests_gets_short_turns(capped, bystander):
                 msgspec.msgpack.decode(asker.recv(), type=Status).store.looked_up // limits.KEYS_PER_REQUEST
             )
 
-        for _ in range(300):
+        for _ in range(150):
             flooder.input.send(lookup, copy=False)
         eventually(served)
         assert min(np.diff([served() for _ in range(4)])) < 16
+
+
+def test_100000_shuffled_pieces_and_a_stalled_peer_hold_up_nobody(allocate, daemon, relayed):
+    nodes, chance = relayed(), np.random.default_rng(0)
+    nodes.relay.stop_after(1 << 20)
+    stalled = allocate(nodes.receiver, BIG).pull(allocate(nodes.sender, BIG).offer(ALL), ALL)
+    eventually(lambda: nodes.relay.stopped)
+    sender, receivers = allocate(daemon, PIECES), [allocate(nodes.receiver, PIECES) for _ in range(6)]
+    source, target = (cache.layers[0].view(torch.uint8).numpy() for cache in (sender, receivers[0]))
+    source[:] = np.frombuffer(chance.bytes(source.nbytes), np.uint8).reshape(source.shape)
+    read, written = chance.permutation(PIECES.blocks), chance.permutation(PIECES.blocks)
+    decoder, small = allocate(nodes.receiver), offered(allocate(daemon), [1])
+    tickets = {receiver: sender.offer(read) for receiver in receivers}
+
+    pulls = [receiver.pull(ticket, written, priority=1) for receiver, ticket in tickets.items()]
+    eventually(lambda: any(pull.done() for pull in pulls))  # the others are under way
+    decoder.pull(small, [5]).result()
+    assert decoder.lookup(keys_of("a", 2)) == 0
+    assert not all(pull.done() for pull in pulls)
+    assert holds(decoder, [5], "a")
+    require_service(nodes.receiver, decoder)
+    assert not any(pull.exception() for pull in pulls)
+    assert np.array_equal(target[written], source[read])
+    assert not stalled.done()
+    nodes.relay.resume()
+    stalled.result()

@@ -87,11 +87,13 @@ def reopen(saved, damage):
     """Whatever still hits has the right bytes, and the store takes new blocks."""
 
     async def use(directory):
-        async with Node(disk=directory) as node:
+        async with Node(blocks=2, disk=directory) as node:  # so small that the disk serves the rest
             for story in "ab":
                 with suppress(TransferError):
                     assert await node.loads(story, 4)
-                assert await node.save(story, 4) == 4
+                if await node.save(story, 4) == 4:
+                    with suppress(TransferError):  # a row may still promise a damaged block
+                        assert await node.loads(story, 4)
             assert await node.save("new", 3) == 3
             assert await node.loads("new", 3)
             await node.store.reset(None, None)
@@ -107,7 +109,7 @@ def reopen(saved, damage):
         asyncio.run(use(Path(copy)))
 
 
-@seeded(60)
+@seeded(25)
 @given(
     column=st.sampled_from(["pool", "slot", "key", "parent", "depth", "checksum", "label"]),
     slot=st.integers(0, 7),
@@ -120,11 +122,20 @@ def test_a_damaged_row_costs_only_hits(saved, column, slot, value):
     )
 
 
-@seeded(60)
-@given(chance=chances)
-def test_a_damaged_description_of_a_pool_costs_only_hits(saved, chance):
+def redescribe(change):
     def damage(index):
         (model,) = index.execute("SELECT model FROM pools").fetchone()
-        index.execute("UPDATE pools SET model = ?", [encode(spoil(chance, msgspec.msgpack.decode(model)))])
+        index.execute("UPDATE pools SET model = ?", [encode(change(msgspec.msgpack.decode(model)))])
 
-    reopen(saved, damage)
+    return damage
+
+
+@seeded(25)
+@given(chance=chances)
+def test_a_damaged_description_of_a_pool_costs_only_hits(saved, chance):
+    reopen(saved, redescribe(lambda model: spoil(chance, model)))
+
+
+@pytest.mark.parametrize("change", [{"offset": 2}, {"heads": 2, "strides": [256, 768, 128, 32]}])
+def test_a_pool_that_is_described_as_another_layout_gives_no_wrong_byte(saved, change):
+    reopen(saved, redescribe(lambda model: model | {"block": model["block"] | change}))

@@ -110,6 +110,13 @@ def test_each_request_ends_once(lone, client, chance):
     require_sound(lone)
 
 
+def test_a_malformed_advance_does_not_end_its_push_while_the_blocks_are_offered(lone, client):
+    client.send(Call(m.Push(1, "own", Meeting("malformed"), 2, SOURCE, 0, b"")))
+    client.input.send(encode(m.Advance(1, b"", -1)))
+    assert results_until(client, {1})[-1].failure
+    assert holds_nothing(lone)
+
+
 @seeded(200)
 @given(chance=chances)
 def test_the_memory_socket(lone, chance):
@@ -224,7 +231,7 @@ def test_a_spoilt_read_is_refused_and_the_lane_goes_on(listener, lane, chance):
         assert nbytes == positions * layers * heads * LAYOUT.block_size * LAYOUT.row_bytes
         lane.receive(End(noise(LAYOUT.nbytes), LAYOUT, np.arange(positions), (0, layers), (0, heads)))
     else:
-        assert spoilt != good
+        assert encode(spoilt) != encode(good)
         require_no_bug(msgspec.msgpack.decode(lane.receive(), type=Failure))
     cache.abort(ticket)
     cache.finished(ticket).exception(30)
