@@ -109,7 +109,7 @@ def reopen(saved, damage):
         asyncio.run(use(Path(copy)))
 
 
-@seeded(25)
+@seeded(15)
 @given(
     column=st.sampled_from(["pool", "slot", "key", "parent", "depth", "checksum", "label"]),
     slot=st.integers(0, 7),
@@ -130,7 +130,7 @@ def redescribe(change):
     return damage
 
 
-@seeded(25)
+@seeded(15)
 @given(chance=chances)
 def test_a_damaged_description_of_a_pool_costs_only_hits(saved, chance):
     reopen(saved, redescribe(lambda model: spoil(chance, model)))

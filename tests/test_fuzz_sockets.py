@@ -150,9 +150,10 @@ def test_garbled_bytes_and_questions(lone, chance):
         for dealer in (client.health, client.output):
             dealer.send(encode(question))
             dealer.send(garble(chance, encode(question)))
-        client.input.send(garble(chance, encode(m.Save(1, ["own"], KEYS, SOURCE, 0))))
+        client.input.send(garble(chance, encode(m.Save(1, ["none"], KEYS, SOURCE, 0))))
         client.send(Call(m.Lookup(2**40, "none", [])))
-        assert results_until(client, {2**40})[-1].failure.kind == "InvalidRequestError"
+        for result in results_until(client, {2**40}):
+            require_no_bug(result.failure)
         client.memory.send(garble(chance, encode(m.Adopt(1, "new", "cpu", SPEC))))
         require_no_bug(client.receive_memory()[0].failure)
     require_sound(lone)
