@@ -25,6 +25,7 @@ from kvd.protocol import messages as m
 from kvd.protocol.claims import Claim, Progress, Read
 from kvd.protocol.codec import encode
 from kvd.protocol.errors import Failure
+from kvd.protocol.groups import GroupTicket
 from kvd.protocol.spec import CacheSpec, Seat
 from kvd.protocol.ticket import Meeting, parse_ticket
 from tests.ends import noise
@@ -34,6 +35,7 @@ from tests.test_bad_messages import ask, dial, open_lane
 
 SPEC = CacheSpec(LAYOUT, "m", {}, 0, 1, LAYOUT.heads, whole_pages=False)
 HEADER = struct.Struct("!?Q")  # of a record
+JOIN = m.Join(1, GroupTicket("0" * 32, size=1, max_bytes=64), rank=0)
 KEYS, SOURCE, TARGET = [b"one", b"two"], pack_blocks([1, 2]), pack_blocks([3, 4])
 
 
@@ -67,12 +69,15 @@ def requests(id, ticket, meeting):
         m.Release(id, ticket),
         m.HoldPush(id, meeting),
         m.ReleasePush(id, meeting),
-        m.Save(id, ["own"], KEYS, SOURCE, 0),
+        m.Save(id, ["own"], KEYS, SOURCE, 0, tenant=b"salt", adapter=("tuned", b"one"), images_from=1),
         m.Lookup(id, "own", KEYS),
         m.Reserve(id, "own", KEYS),
         m.ReserveAny(id, "own", KEYS),
         m.Load(id, "own", KEYS, TARGET, 0),
         m.Reset(id, "ram", "m"),
+        m.ResetMultimodal(id, None, "m"),
+        m.LoadAdapter(id, "m", "tuned", b"two"),
+        m.Watch(id, "own"),
         m.Free(id, "another's"),
     ]
 
@@ -94,8 +99,9 @@ def test_each_request_ends_once(lone, client, chance):
     for id in range(2, chance.randint(3, 6)):
         request = chance.choice(requests(id, offer.value, meeting))
         client.input.send(encode(spoil(chance, request)))
-        if isinstance(request, m.Push):
-            client.input.send(encode(spoil(chance, m.Advance(id, b"", None))))
+        if isinstance(request, m.Push | m.Watch):
+            for amendment in m.Retell(id, KEYS), m.Advance(id, b"", None):
+                client.input.send(encode(spoil(chance, amendment)))
         ids.add(id)
     client.send(Call(m.Lookup(8, "own", [])))
     results = results_until(client, {8})  # so that they have begun
@@ -122,8 +128,11 @@ def test_a_malformed_advance_does_not_end_its_push_while_the_blocks_are_offered(
 def test_the_memory_socket(lone, chance):
     spec = msgspec.structs.replace(SPEC, layout=LAYOUT.in_order("BLNHC"), tokens_per_key=2, total_layers=3)
     adopt = m.Adopt(1, "new", "cpu", spec, LAYOUT.nbytes)
-    message = spoil(chance, chance.choice([adopt] * 8 + [m.Create(1, 99, "cpu"), m.Sleep(1, ["a"])]))
-    if message["type"] == "Create" and message.get("nbytes") in (2**31 - 1, 2**31, 2**32):
+    message = spoil(chance, chance.choice([adopt] * 8 + [m.Create(1, 99, "cpu"), m.Sleep(1, ["a"]), JOIN]))
+    group = message["group"] if isinstance(message.get("group"), dict) else {}
+    if group.get("size") in (2, 3, 5):
+        return  # it would wait for the others
+    if (message.get("nbytes") or group.get("max_bytes")) in (2**31 - 1, 2**31, 2**32):
         return  # it might get them
     with raw_client(lone) as client, closing(HostArena.create(LAYOUT.nbytes)) as arena:
         socket.send_fds(client.memory, [encode(message)], [arena.fd])
