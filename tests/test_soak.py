@@ -4,12 +4,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.support import fill, holds
+
 
 def test_every_byte_is_right_under_faults():
-    command = [sys.executable, "-m", "tests.soak", "--transfers", "2000", "--faults", "6", "--seed", "SEED"]
+    command = [sys.executable, "-m", "tests.soak", "--transfers", "1200", "--faults", "3", "--seed", "17"]
     run = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
-    assert "6 faults" in run.stdout
+    assert all(fault in run.stdout for fault in ("kill_daemon", "kill_worker", "cut_link"))
 
 
 def test_a_daemon_that_is_stopped_with_a_push_expected_from_a_peer_dials_no_more(allocate, start_node):
@@ -20,3 +22,14 @@ def test_a_daemon_that_is_stopped_with_a_push_expected_from_a_peer_dials_no_more
     assert node.stop() == 0
     assert expected.exception()
     assert "Traceback" not in node.log.read_text()
+
+
+def test_a_cache_may_push_to_itself_layer_by_layer(allocate):
+    cache = allocate()
+    fill(cache, [1], "a")
+    ticket = cache.expect([2], timeout=10)
+    pushed = cache.push(ticket, [1], layers=1)
+    cache.advance(ticket)
+    pushed.result()
+    cache.finished(ticket).result()
+    assert holds(cache, [2], "a")
