@@ -64,7 +64,7 @@ class Transfers:
         if self._abortive and chance.random() < 0.2:
             self._client.release(ticket)
             return
-        if chance.random() < 0.05:  # long enough for the sender's blocks to move to RAM
+        if held := chance.random() < 0.05:  # long enough for the sender's blocks to move to RAM
             self._client.hold(ticket)
             time.sleep(chance.uniform(0, 0.2))
         start = chance.randrange(tokens // self._block_size) if chance.random() < 0.2 else 0
@@ -72,7 +72,12 @@ class Transfers:
         with self._lent(len(values)) as blocks:
             priority = chance.randrange(3)
             pulls = [rank.cache.pull(ticket, blocks, start=start, priority=priority) for rank in self._ranks]
-            self._receive("pushes" if "transfer_id" in ticket else "pulls", pulls, blocks, values)
+            try:
+                self._receive("pushes" if "transfer_id" in ticket else "pulls", pulls, blocks, values)
+            except KvdError:
+                if held:  # a pull that never started leaves the ticket good, and the hold would keep it so
+                    self._client.release(ticket)
+                raise
 
     def push(self, story, tokens, ticket=None):
         if not ticket:
