@@ -1,5 +1,6 @@
 """A worker's process. Whatever it finds wrong ends it, with a traceback and the exit code 1."""
 
+import ctypes
 import mmap
 import os
 import random
@@ -20,11 +21,14 @@ from tests.soak.ledger import ASKERS, THREADS
 from tests.soak.transfers import Transfers
 
 SLEEP, LEAVE = signal.SIGUSR1, signal.SIGUSR2
+_M_MMAP_THRESHOLD = -3
 
 
 def work(number, runtime_dir, inbox, ledger, seed):
     signal.pthread_sigmask(signal.SIG_BLOCK, [SLEEP, LEAVE])
     threading.excepthook = lambda crash: _die(crash.exc_value)
+    # Or malloc keeps the soak's own large arrays for each thread, and that looks like a leak.
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 << 10)
     _watch_for_second_ends()
     chance, shape = random.Random(seed), SHAPES[number]
     count = THREADS * MOST_TOKENS // shape.block_size
