@@ -3,6 +3,7 @@
 import gc
 import resource
 import socket
+import threading
 import weakref
 from contextlib import suppress
 
@@ -14,14 +15,17 @@ import zmq
 from kvd import AbortedError, CapacityError, Client, HandshakeError, InvalidRequestError, Layout, TicketError
 from kvd.cli.scratch import free_port_pair, loopback_peer
 from kvd.client.calls import Call
+from kvd.handoff.board import Board
 from kvd.peer.keys import Keyring
 from kvd.peer.messages import OpenLane
 from kvd.protocol import limits
 from kvd.protocol import messages as m
 from kvd.protocol.codec import encode
+from kvd.protocol.errors import Failure
 from kvd.protocol.paths import Sockets
 from kvd.protocol.ticket import Meeting, parse_ticket
 from tests.fuzzing import capped_daemon, plain, raw_client, require_sound
+from tests.in_process import Node, on_a_loop
 from tests.support import LAYOUT, eventually, holds, holds_nothing, keys_of, offered
 from tests.test_bad_messages import ask, dial
 
@@ -230,3 +234,41 @@ def test_a_remembered_end_keeps_nothing_of_its_callers(cache):
     cache.lookup([])  # the client's thread has gone on
     gc.collect()
     assert tensor() is None
+
+
+def test_a_transfer_id(client):
+    client.meeting("~" * 256)
+    for id in ("~" * 257, "", "a b", "é"):
+        with pytest.raises(TicketError, match="transfer_id"):
+            client.meeting(id)
+
+
+def test_watches(raw, cache):
+    for id in range(limits.WATCHES + 1):
+        raw.send(Call(m.Watch(id, cache.handle)))
+        (result,) = raw.receive_results()
+        assert bool(result.failure) == (id == limits.WATCHES)
+    assert result.failure.kind == "CapacityError"
+
+
+@on_a_loop
+async def test_meetings():
+    board = Board(lease=3600)
+    for id in range(limits.MEETINGS + 1):
+        board.call_off(str(id), Failure("AbortedError", "called off"))
+    with pytest.raises(AbortedError):
+        await board.collect("1", 0)
+    assert await board.collect("0", 0) is None
+
+
+@on_a_loop
+async def test_saves_that_wait_for_the_disk(tmp_path):
+    async with Node(blocks=1100, disk=tmp_path) as node:
+        stall, cache = threading.Event(), node.cache(story="a")
+        stalled = node.store._disk.chore(stall.wait, 60)
+        for story in range(1025):
+            assert (await node.store.save([cache], keys_of(story, 1), np.arange(1), 0)).held == 1
+        counts = node.store.status().unwritten, node.tier("disk").dropped
+        stall.set()
+        await stalled
+        assert counts == (1024, 1)

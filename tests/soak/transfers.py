@@ -118,8 +118,11 @@ class Transfers:
 
     def _compute(self, ticket, chunk, values):
         """Each layer is written only just before it is announced, so a read that comes early is wrong."""
+        slow = self._chance.random() < 0.2
         for rank in self._ranks:
             for layer in range(rank.cache.layout.layers):
+                if slow:
+                    time.sleep(0.02)
                 rank.write(chunk, values, layer)
                 rank.cache.advance(ticket, () if layer else chunk, layers=layer + 1)
 
