@@ -153,7 +153,7 @@ def test_the_memory_socket(lone, chance):
 @seeded(200)
 @given(chance=chances)
 def test_garbled_bytes_and_questions(lone, chance):
-    questions = [m.GetStatus(), m.AreYouReady(), m.Probe(1.0), inspection.Explain("r")]
+    questions = [m.GetStatus(), m.AreYouReady(), m.Heartbeat(probe=1.0), inspection.Explain("r")]
     question = spoil(chance, chance.choice(questions))
     with raw_client(lone) as client, suppress(DaemonDeadError):
         for dealer in (client.health, client.output):
