@@ -1,6 +1,7 @@
 """Whoever floods the daemon, never reads or stalls slows only itself. These assert order, never time."""
 
 import re
+import socket
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import pytest
 import torch
 import zmq
 
-from kvd import Client, DaemonDeadError, Layout
+from kvd import Client, Layout
 from kvd.client.probe import check_health
 from kvd.protocol import limits
 from kvd.protocol import messages as m
@@ -72,15 +73,17 @@ def test_questions_whose_answers_nobody_reads_hold_up_nobody(capped, bystander, 
 
 
 def test_a_client_that_never_reads_its_results_loses_only_its_own_session(capped, bystander):
-    with raw_client(capped) as raw:
-        raw.output.close()
-        with dealer(Sockets(capped.runtime_dir).output, raw.welcome.token) as deaf:
-            eventually(lambda: deaf.send(encode(m.Subscribe())) or deaf.poll(100))
+    sockets = Sockets(capped.runtime_dir)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as memory:
+        memory.settimeout(30)
+        memory.connect(str(sockets.memory))
+        welcome = msgspec.msgpack.decode(memory.recv(4096), type=m.Welcome)
+        with dealer(sockets.output, welcome.token) as deaf:
             for _ in range(5 * limits.REQUESTS_PER_CLIENT):
                 deaf.send(b"")  # each is answered with a batch
             require_service(capped, bystander)
-            with pytest.raises(DaemonDeadError, match="did not read its results"):
-                raw.receive_memory()
+            goodbye = msgspec.msgpack.decode(memory.recv(4096), type=m.Goodbye)
+            assert "did not read its results" in goodbye.failure.message
     require_service(capped, bystander, "b")
 
 
