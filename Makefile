@@ -18,7 +18,7 @@ lint: .venv/ready
 	.venv/bin/mypy
 
 test: lint .tools/ready
-	.venv/bin/pytest -q -n 4
+	OMP_NUM_THREADS=1 .venv/bin/pytest -q -n 4
 
 # Needs systemd, iproute2 and nftables. It boots a real systemd, and lays out a cluster, in namespaces.
 test-as-root: .venv/ready .tools/ready

@@ -207,7 +207,8 @@ def test_top_shows_rates_and_outlives_a_restart(allocate, stack):
     rates = {line.split()[0]: line.split()[2] for line in view.splitlines() if len(line.split()) > 2}
     assert (float(rates["pull"].replace(",", "")) > 0, rates["save"]) == (True, "0.0")
 
-    command = [sys.executable, "-m", "kvd", "top", "--interval", "0.1", *where]
+    # A test run in a shell's background would pass on that it ignores Ctrl-C.
+    command = ["env", "--default-signal=INT", sys.executable, "-m", "kvd", "top", "--interval", "0.1", *where]
     top = stack.enter_context(
         subprocess.Popen(command, stdout=terminal.fd, env=os.environ | {"TERM": "xterm"})
     )
