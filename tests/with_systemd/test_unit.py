@@ -5,10 +5,10 @@ import stat
 
 import pytest
 
-from kvd import Client, DaemonDeadError, Layout
+from kvd import Client, DaemonDeadError
 from kvd.client.probe import check_health, get_status
 from kvd.protocol.paths import Sockets
-from tests.support import LAYOUT, eventually, keys_of, loads, save
+from tests.support import LAYOUT, eventually, fill, holds, keys_of, loads, save
 
 KVD = "/opt/kvd/bin/kvd"
 
@@ -70,18 +70,18 @@ def test_the_watchdog_replaces_a_daemon_that_has_lost_a_socket(node):
     eventually(lambda: node.show("WatchdogTimestampMonotonic") != fed)
 
 
-def test_a_stop_drains_a_pull_under_way(node, cache_on):
-    # A million scattered pieces take the movers about a second.
-    layout = Layout(layers=1, blocks=1 << 20, heads=1, block_size=1, head_size=8, dtype="float32")
-    sender, receiver, blocks = cache_on(node, layout), cache_on(node, layout), range(layout.blocks)
-    sender.layers[0].normal_()
-    pull = receiver.pull(sender.offer(blocks), blocks[::-1])
+def test_a_stop_drains_a_push_under_way(node, cache_on):
+    sender, receiver = cache_on(node), cache_on(node)
+    fill(sender, [1, 2], "a")
+    ticket = receiver.expect([3, 4])
+    push = sender.push(ticket, [1, 2], layers=1)
     eventually(lambda: get_status(Sockets(node.runtime_dir), 10).claims)
-    node.systemctl("stop")
-    pull.result()
-    assert receiver.layers[0].flip(0).equal(sender.layers[0])
-    draining = [line for line in map(json.loads, node.log().splitlines()[-2:]) if line["event"] == "draining"]
-    assert draining[0]["transfers"]
+    node.systemctl("stop", "--no-block")
+    eventually(lambda: get_status(Sockets(node.runtime_dir), 10).draining)
+    sender.advance(ticket)
+    push.result()
+    assert holds(receiver, [3, 4], "a")
+    eventually(lambda: node.show("ActiveState") == "inactive")
 
 
 def test_the_disk_tier_lives_in_the_state_directory(node, cache_on, stack):
