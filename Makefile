@@ -80,6 +80,6 @@ APT := apt-get -qq -o Dir::State::Lists=$(CURDIR)/.tools/lists -o Dir::Cache=$(C
 # LMCache too comes without its dependencies.
 .venv-peers/ready: pyproject.toml Makefile tests/benchmarks/requirements.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q $(TORCH) -r tests/benchmarks/requirements.txt -e .
+	$(@D)/bin/pip install -q $(TORCH) -r tests/benchmarks/requirements.txt -e '.[test]'
 	$(@D)/bin/pip install -q --no-deps $(NIXL) lmcache==0.5.7.post1
 	touch $@
