@@ -33,8 +33,7 @@ async def copy_to_ram(stocks: list[Stock], lender: Lender, movers: Movers, held:
 async def _copy(stock: Stock, lender: Lender, movers: Movers, held: ExitStack) -> ServedCache:
     loop, spec, count = asyncio.get_running_loop(), stock.cache.spec, len(stock.blocks)
     source = stock.cache.end(stock.blocks, spec.region)
-    order = "B" + "".join("LHN"[axis] for axis in source.order) + "C"
-    layout = replace(spec.layout, blocks=count, strides=None, offset=0).in_order(order)
+    layout = source.packed(count, source.order)
     held.callback(await lender.lend(layout.nbytes))
     arena = await loop.run_in_executor(None, HostArena.create, layout.nbytes)
     held.callback(loop.run_in_executor, None, arena.close)

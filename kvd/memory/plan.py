@@ -63,6 +63,13 @@ class End(NamedTuple):
     def part(self, start: int, stop: int) -> "End":
         return End(self.arena, self.layout, self.blocks[start:stop], self.layers, self.heads)
 
+    def packed(self, blocks: int, order: Order) -> Layout:
+        """A dense layout for that many of this end's blocks, one after another, each in `order`."""
+        layers, heads, _ = self.shape
+        return msgspec.structs.replace(
+            self.layout, layers=layers, blocks=blocks, heads=heads, strides=None, offset=0
+        ).in_order("B" + "".join("LHN"[axis] for axis in order) + "C")
+
 
 def cut(end: End, tokens: int) -> End:
     """The same bytes as blocks of fewer tokens. That is all it takes to convert between block sizes."""

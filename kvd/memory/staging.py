@@ -9,7 +9,6 @@ from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-import msgspec
 import numpy as np
 
 from kvd.memory.arena import Wait
@@ -91,9 +90,7 @@ class Stage:
     def _pieces(self, end: End, order: Order) -> Iterator[Piece]:
         layers, heads, _ = end.shape
         each = max(1, self._piece_bytes // (layers * end.page_bytes))
-        layout = msgspec.structs.replace(
-            end.layout, layers=layers, blocks=each, heads=heads, strides=None, offset=0
-        ).in_order("B" + "".join("LHN"[axis] for axis in order) + "C")
+        layout = end.packed(each, order)
         for turn, start in enumerate(range(0, len(end.blocks), each)):
             count = min(each, len(end.blocks) - start)
             buffer = self.buffer(turn % 2, layout.nbytes)

@@ -149,9 +149,7 @@ def _exposed(end: End, order: Order) -> End:
     if run_length(end, order) >= SHORTEST_RUN and not isinstance(end.arena, SparseArena):
         return end
     layers, heads, _ = end.shape
-    layout = msgspec.structs.replace(
-        end.layout, layers=layers, blocks=len(end.blocks), heads=heads, strides=None, offset=0
-    ).in_order("B" + "".join("LHN"[axis] for axis in order) + "C")
+    layout = end.packed(len(end.blocks), order)
     buffer = own_stage().buffer(Nixl, layout.nbytes)
     return End(buffer, layout, np.arange(len(end.blocks)), (0, layers), (0, heads))
 
