@@ -31,7 +31,7 @@ def test_no_child_is_stranded_and_the_records_say_it_all(requests, capacity):
         assert budget.used == indexes[0].blocks + 3 * indexes[1].blocks <= capacity
         for index in indexes:
             index.check()
-            held = [index.key_in(slot) for slot in np.flatnonzero(index.records["length"])]
+            held = index.keys_in(index.held())
             assert all(len(key) == 1 or key[:-1] in held for key in held)
             recovered = Index(index.records.copy())
             recovered.recover_links()

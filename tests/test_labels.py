@@ -195,7 +195,7 @@ async def test_quotas_and_the_feed_stay_true_under_any_traffic(tmp_path):
                     held.difference_update(change.keys or set(held))
         for tier in node.store._tiers.all:
             for identity, pool in tier.pools.items():
-                assert told.get((tier.name, identity), set()) == set(map(pool.key_in, pool.held()))
+                assert told.get((tier.name, identity), set()) == set(pool.keys_in(pool.held()))
         for model in "mn":
             for story in map(str, range(12)):
                 assert await node.loads(story, count, model) if (count := node.held(story, model)) else True

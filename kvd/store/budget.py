@@ -57,6 +57,7 @@ class Budget:
             room.slots, room.vacated[index] = own[:count], own[count:]
             self.used += len(room.slots) * size
         self._take(index, count, room)
+        room.slots.sort()  # neighbours are copied as one
         self._charge(index, tenant, len(room.slots))
         return room
 

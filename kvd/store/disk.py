@@ -77,7 +77,7 @@ class DiskPool(Pool):
 
     def rows(self, slots: Slots) -> list[Row]:
         columns = self.records["parent"][slots], self.records["depth"][slots], self._checksums[slots]
-        keys = map(self.key_in, slots.tolist())
+        keys = self.keys_in(slots)
         labels = self.labels[slots].view(f"V{LABEL.itemsize}")
         return list(zip(slots.tolist(), keys, *(each.tolist() for each in (*columns, labels)), strict=True))
 
@@ -97,7 +97,7 @@ class DiskPool(Pool):
             slots, keys, parents, depths, checksums, labels = zip(*rows, strict=True)
             at = np.array(slots)
             padded = b"".join(key.ljust(limits.KEY_BYTES) for key in keys)
-            self.records["key"][at] = np.frombuffer(padded, np.uint8).reshape(len(at), limits.KEY_BYTES)
+            self.records["key"][at] = np.frombuffer(padded, RECORD["key"]).reshape(len(at))
             self.records["parent"][at], self.records["depth"][at] = parents, depths
             self.records["length"][at], self._checksums[at] = [len(key) for key in keys], checksums
             self.labels[at] = np.frombuffer(b"".join(labels), LABEL)

@@ -92,8 +92,8 @@ class DiskIO:
             await self._each(pool, len(slots), _WRITES, write)
             return len(slots)
 
-        added = await self._tier.extend(pool, chain, count, fill)
-        self._tier.counts.dropped += count - len(pool.match(chain.keys[:count]))
+        held, added = await self._tier.extend(pool, chain, count, fill)
+        self._tier.counts.dropped += count - held
         return added
 
     async def _commit(self, pool: DiskPool, added: Slots) -> None:
@@ -117,7 +117,7 @@ class DiskIO:
         return failed
 
     def _disown(self, pool: DiskPool, damaged: Slots) -> None:
-        if slots := [slot for slot in damaged.tolist() if pool.hide(slot)]:
+        if slots := pool.hide(damaged):
             log.error("blocks on disk are damaged", path=str(pool.path), blocks=len(slots))
             self._tier.counts.damaged += len(slots)
             self._tier.chore(pool.forget, slots).add_done_callback(asyncio.Future.exception)

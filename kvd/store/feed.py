@@ -27,23 +27,13 @@ class Watch:
         return self.take()
 
     def add(self, change: Change) -> None:
-        if self.model in (None, change.model) and self._has_room(len(change.keys) or 1):
-            self._changes.append(change)
-
-    def add_evicted(self, model: str, tier: str, key: bytes, depth: int) -> None:
-        last = self._changes[-1] if self._changes else None
-        if not (last and last.kind == "evicted" and last.model == model and last.tier == tier):
-            self.add(Change("evicted", model, tier, [key], [depth]))
-        elif self._has_room(1):
-            last.keys.append(key)
-            last.depths.append(depth)
-
-    def _has_room(self, keys: int) -> bool:
+        if self.model not in (None, change.model):
+            return
         self._news.set()
-        self._weight += keys
-        if not (fits := self._weight <= limits.KEYS_PER_WATCH):
+        self._changes.append(change)
+        self._weight += len(change.keys) or 1
+        if self._weight > limits.KEYS_PER_WATCH:
             self._changes, self._weight = [Change("lost")], 0
-        return fits
 
 
 class Feed(list[Watch]):

@@ -24,6 +24,7 @@ _TURNS, _GROWTHS = 4, 2
 _LITTLE = 0.25
 _KINDS = _TURNS * _GROWTHS
 _IS_END = 0x80  # beside the kind: the key was the last of its request
+_NEXT_TURN = np.minimum(np.arange(256) % _IS_END // _GROWTHS + 1, _TURNS - 1)  # by kind
 _EDGES = np.concatenate(([0], 2 ** np.arange(4, 32.1, 0.5)))  # of the age groups
 _AGES = len(_EDGES) - 1
 _REFIT_EVERY = 64
@@ -91,7 +92,7 @@ class History:
 
     def _classify(self, before: Kinds, known: int) -> Kinds:
         turns = np.zeros(len(before), np.uint8)
-        turns[:known] = np.minimum(before[:known] % _IS_END // _GROWTHS + 1, _TURNS - 1)
+        turns[:known] = _NEXT_TURN[before[:known]]
         if known and before[known - 1] & _IS_END:  # it goes on where a request ended: the same conversation
             turns[known:] = turns[known - 1]
         growth = len(before) - known

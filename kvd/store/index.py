@@ -13,7 +13,7 @@ There is no Python object for a block but its key and its slot number.
 
 import heapq
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,9 +27,9 @@ Keys = Sequence[bytes]
 
 NONE = -1
 RECORD = np.dtype(
-    [("key", "u1", KEY_BYTES), ("parent", "<i4"), ("depth", "<i4"), ("length", "u1")], align=True
+    [("key", f"V{KEY_BYTES}"), ("parent", "<i4"), ("depth", "<i4"), ("length", "u1")], align=True
 )
-_SHARDS = 256  # a dict of a million keys would stall the loop each time it is resized
+_SHARDS = 256  # by a key's last byte. One dict of a million keys would stall the loop each time it is resized
 _RECOVERY_STEP = 2048
 _SCAN_STEP = 8192
 
@@ -40,8 +40,7 @@ class Index:
         self.labels = np.zeros(len(records), LABEL) if labels is None else labels
         self.tenants = self.labels["tenant"]
         self.doomed: set[int] = set()
-        self.watchers: Sequence[object] = ()  # while there are any, `on_hide` is called
-        self.on_hide: Callable[[bytes, int], None] = lambda key, depth: None
+        self.on_hide: Callable[[list[bytes], list[int]], None] = lambda keys, slots: None
         self._keys, self._parents = records["key"], records["parent"]
         self._depths, self._lengths = records["depth"], records["length"]
         self.references = np.zeros(len(records), np.int32)
@@ -60,26 +59,29 @@ class Index:
     def match(self, keys: Keys) -> Slots:
         """The slots of the leading keys that are held."""
         shards, slots = self._shards, []
-        for key in keys:
-            if (slot := shards[hash(key) % _SHARDS].get(key)) is None:
-                break
-            slots.append(slot)
-        return np.array(slots, np.int64)
+        with suppress(KeyError):
+            for key in keys:
+                slots.append(shards[key[-1]][key])
+        return as_slots(slots)
 
     def find(self, keys: Keys) -> Slots:
         """The slot of each key, or NONE."""
         shards = self._shards
-        return np.array([shards[hash(key) % _SHARDS].get(key, NONE) for key in keys], np.int64)
+        return as_slots([shards[key[-1]].get(key, NONE) for key in keys])
 
-    def key_in(self, slot: int) -> bytes:
-        return self._keys[slot].tobytes()[: self._lengths[slot]]  # type: ignore[no-any-return]
+    def keys_in(self, slots: Slots) -> list[bytes]:
+        """Empty where there is no valid record."""
+        keys: list[bytes] = self._keys[slots].tolist()
+        if (lengths := self._lengths[slots].tobytes()).count(KEY_BYTES) == len(keys):
+            return keys
+        return [key[:length] for key, length in zip(keys, lengths, strict=True)]
 
     def keys_before(self, slot: int) -> list[bytes]:
         """Those of its prefix, in order."""
-        keys = []
+        ancestors = []
         while (slot := int(self._parents[slot])) != NONE:
-            keys.append(self.key_in(slot))
-        return keys[::-1]
+            ancestors.append(slot)
+        return self.keys_in(as_slots(ancestors[::-1]))
 
     def held(self) -> Slots:
         """The slots that have a valid record."""
@@ -88,8 +90,8 @@ class Index:
     def scan(self, wanted: Callable[[Slots], NDArray[np.bool_]]) -> Iterator[list[bytes]]:
         """The keys at wanted depths, in short steps."""
         for start in range(0, self.extent, _SCAN_STEP):
-            slots = start + np.flatnonzero(self._lengths[start : start + _SCAN_STEP])
-            yield [self.key_in(slot) for slot in slots[wanted(self._depths[slots])].tolist()]
+            slots = self._held_among(start, _SCAN_STEP)
+            yield self.keys_in(slots[wanted(self._depths[slots])])
 
     def deepest_first(self, slots: Slots) -> Slots:
         return slots[np.argsort(-self._depths[slots], kind="stable")]
@@ -118,68 +120,77 @@ class Index:
 
     def insert(self, keys: Keys, slots: list[int], parent: int) -> list[int]:
         """Enter a chain of filled slots under `parent`. Returns those not needed, their key being held."""
+        shards = self._shards
+        holders = [shards[key[-1]].setdefault(key, slot) for key, slot in zip(keys, slots, strict=True)]
+        if slots and holders == slots:
+            self._record(keys, as_slots(slots), parent)
+            return []
         spare = []
-        for key, slot in zip(keys, slots, strict=True):
-            held = self._shards[hash(key) % _SHARDS].setdefault(key, slot)
-            if held == slot:
-                self._keys[slot].data[: len(key)] = key
-                self._parents[slot] = parent
-                self._depths[slot] = 0 if parent == NONE else self._depths[parent] + 1
-                self._lengths[slot] = len(key)
-                self.references[slot] = 0
-                if parent != NONE:
-                    self.references[parent] += 1
-                self.blocks += 1
+        for key, slot, holder in zip(keys, slots, holders, strict=True):
+            if holder == slot:
+                self._record([key], as_slots([slot]), parent)
             else:
                 spare.append(slot)
-            parent = held
+            parent = holder
         return spare
 
     def evict(self, leaf: int, most: int, tenant: int = NOBODY) -> list[int]:
         """Evict a leaf, and those of its ancestors that are worth just as much. Their slots stay taken."""
-        evicted: list[int] = []
-        slot, use = leaf, (self.times[leaf], self.kinds[leaf])
-        while slot != NONE and len(evicted) < most:
-            if self.references[slot] or (self.times[slot], self.kinds[slot]) != use:
+        # Single items are read several times as fast from a memoryview as from an array.
+        parents, references = self._parents.data, self.references.data
+        times, kinds = self.times.data, self.kinds.data
+        evicted = []
+        slot, time, kind, children = leaf, times[leaf], kinds[leaf], 0
+        for _ in range(most):
+            if slot == NONE or references[slot] != children or times[slot] != time or kinds[slot] != kind:
                 break
             if tenant and self.tenants[slot] != tenant:
                 break
-            self.hide(slot)
-            self._lengths[slot] = 0
-            self.references[slot] = 1
             evicted.append(slot)
-            if (slot := int(self._parents[slot])) != NONE:
-                self.references[slot] -= 1
-        self.blocks -= len(evicted)
-        if self.doomed:
-            self.doomed.difference_update(evicted)
+            slot, children = parents[slot], 1
+        if evicted:
+            self._invalidate(slots := as_slots(evicted))
+            self.references[slots] = 1
+            if slot != NONE:
+                references[slot] -= 1
+            self.blocks -= len(evicted)
+            if self.doomed:
+                self.doomed.difference_update(evicted)
         return evicted
 
     def doom(self, slots: Slots) -> list[int]:
         """Returns those of the slots that held a block."""
-        doomed: list[int] = slots[self._lengths[slots] > 0].tolist()
-        for slot in doomed:
-            self.hide(slot)
-            self._lengths[slot] = 0
-        self.doomed.update(doomed)
-        return doomed
+        self._invalidate(slots := slots[self._lengths[slots] > 0])
+        self.doomed.update(doomed := slots.tolist())
+        return doomed  # type: ignore[no-any-return]
 
     def evict_doomed(self) -> list[int]:
         """As far as they are not pinned."""
         slots = np.fromiter(self.doomed, np.int64, len(self.doomed))
         if self.references[slots].all():
             return []
-        return [slot for slot in self.deepest_first(slots).tolist() if self.evict(slot, 1)]
+        evicted, parents, references = [], self._parents.data, self.references.data
+        for slot in self.deepest_first(slots).tolist():
+            if not references[slot]:
+                evicted.append(slot)
+                references[slot] = 1
+                if parents[slot] != NONE:
+                    references[parents[slot]] -= 1
+        self.blocks -= len(evicted)
+        self.doomed.difference_update(evicted)
+        return evicted
 
-    def hide(self, slot: int) -> bool:
-        """Let no lookup find this slot again. It stays until it is evicted. Says whether it was findable."""
-        key = self.key_in(slot)
-        shard = self._shards[hash(key) % _SHARDS]
-        if findable := shard.get(key) == slot:
-            del shard[key]
-            if self.watchers:
-                self.on_hide(key, int(self._depths[slot]))
-        return findable
+    def hide(self, slots: Slots) -> list[int]:
+        """Let no lookup find these again. They stay until evicted. Returns those that were findable."""
+        shards, keys, hidden = self._shards, [], []
+        for key, slot in zip(self.keys_in(slots), slots.tolist(), strict=True):
+            if key and (shard := shards[key[-1]]).get(key) == slot:
+                del shard[key]
+                keys.append(key)
+                hidden.append(slot)
+        if hidden:
+            self.on_hide(keys, hidden)
+        return hidden
 
     def recover_links(self) -> None:
         """The first half of recovery, on an index that nobody uses yet."""
@@ -198,11 +209,9 @@ class Index:
     def recover_keys(self) -> Iterator[None]:
         """The second half, in short steps. Lookups may run between them, but no insert or eviction."""
         for start in range(0, self.extent, _RECOVERY_STEP):
-            step = slice(start, start + _RECOVERY_STEP)
-            keys = self._keys[step].tobytes()
-            for position, length in enumerate(self._lengths[step].tolist()):
-                if key := keys[position * KEY_BYTES : position * KEY_BYTES + length]:
-                    self._shards[hash(key) % _SHARDS][key] = start + position
+            slots = self._held_among(start, _RECOVERY_STEP)
+            for key, slot in zip(self.keys_in(slots), slots.tolist(), strict=True):
+                self._shards[key[-1]][key] = slot
             yield
 
     def check(self) -> None:
@@ -214,4 +223,26 @@ class Index:
         assert (self.references[: self.extent] == children + ~held).all()
         assert sorted(self._free) == np.flatnonzero(~held).tolist()
         assert self.blocks == held.sum()
-        assert all(self.key_in(slot) == key for shard in self._shards for key, slot in shard.items())
+        assert all(self.keys_in(as_slots([*shard.values()])) == [*shard] for shard in self._shards if shard)
+
+    def _held_among(self, start: int, count: int) -> Slots:
+        return start + np.flatnonzero(self._lengths[start : start + count])
+
+    def _record(self, keys: Keys, slots: Slots, parent: int) -> None:
+        depth = 0 if parent == NONE else int(self._depths[parent]) + 1
+        self._keys[slots] = np.array(keys, self._keys.dtype)
+        self._parents[slots[0]], self._parents[slots[1:]] = parent, slots[:-1]
+        self._depths[slots] = np.arange(depth, depth + len(slots))
+        self._lengths[slots] = bytearray(map(len, keys))
+        self.references[slots[-1]] = 0  # each of the others has its child
+        if parent != NONE:
+            self.references[parent] += 1
+        self.blocks += len(slots)
+
+    def _invalidate(self, slots: Slots) -> None:
+        self.hide(slots)
+        self._lengths[slots] = 0
+
+
+def as_slots(slots: list[int]) -> Slots:
+    return np.fromiter(slots, np.int64, len(slots))

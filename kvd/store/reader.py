@@ -30,7 +30,10 @@ class Reader:
         ):
             ram, disk, target = pools.ram, pools.disk, by_key(cache, blocks, region)
             slots = ram.find(keys) if ram else np.full(len(keys), NONE)
-            in_ram, rest = slots != NONE, np.flatnonzero(slots == NONE)
+            if (in_ram := slots != NONE).all() and ram:
+                await self._copy_out(ram, slots, (region, target), priority)
+                return
+            rest = np.flatnonzero(~in_ram)
             rest_keys = [keys[position] for position in rest.tolist()]
             on_disk = disk.find(rest_keys) if disk else slots[rest]
             if len(absent := rest[on_disk == NONE]):

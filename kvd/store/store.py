@@ -88,28 +88,21 @@ class Store:
         self, spec: CacheSpec, keys: Keys, answer: Callable[[int], None], seconds: float
     ) -> None:
         """A lookup that answers after its read-ahead, so that a bad block or peer is a plain miss."""
-        kinds = self._history.asked(_hashes(spec, keys))
         pools = self._tiers.existing(spec.identity)
         in_ram, on_disk = pools.match(keys)
-        was_in_ram, was_on_disk, borrowed = len(in_ram), len(on_disk), 0
-        if was_on_disk and self.recovered.is_set():
-            pools.ram = self._ram.pool_for(spec)
-            with self._tiers.using(pools):
-                await self._reader.read_ahead(pools, keys, kinds)
+        kinds, was_in_ram, was_on_disk, borrowed = None, len(in_ram), len(on_disk), 0
+        if was_on_disk or (self._peers and was_in_ram < len(keys)):
+            kinds = self._history.asked(_hashes(spec, keys))
+            borrowed = await self._bring_to_ram(Wanted(spec, keys, kinds))
             in_ram, on_disk = (pools := self._tiers.existing(spec.identity)).match(keys)
-        # What comes from a peer goes to RAM, and needs its whole prefix there.
-        if self._peers and len(in_ram) < len(keys) and not len(on_disk) and self._tiers.settled.is_set():
-            with self._tiers.using(pools), pinned(pools.ram, in_ram):
-                reached = await self._peers.borrow(Wanted(spec, keys, kinds), own := len(in_ram))
-            in_ram, on_disk = (pools := self._tiers.existing(spec.identity)).match(keys)
-            borrowed = max(0, min(reached, len(in_ram)) - own)
-            self._peers.count(borrowed, borrowed * spec.layout.block_size)
         held = len(in_ram) + len(on_disk)
         from_disk = min(was_on_disk, max(0, held - borrowed - was_in_ram))
-        self._count(spec, keys, held - borrowed - from_disk, from_disk)
-        pools.touch(keys, self._history.now, kinds)
+        answer(held)  # the pins follow before anything else can run
         with self._tiers.using(pools), pinned(pools.ram, in_ram), pinned(pools.disk, on_disk):
-            answer(held)
+            self._count(spec, keys, held - borrowed - from_disk, from_disk)
+            if kinds is None:
+                kinds = self._history.asked(_hashes(spec, keys))
+            pools.touch(keys, self._history.now, kinds)
             await asyncio.sleep(seconds)
 
     async def reserve_any(
@@ -160,10 +153,12 @@ class Store:
             kinds = self._history.saved(_hashes(spec, keys))
             pools.touch(keys, self._history.now, kinds)
             chain = self._tiers.chain(keys, kinds, origin.labels(len(keys)), np.full(len(keys), began))
-            added = await self._ram.extend(ram, chain, len(keys), fill)
-            self._ram.counts.dropped += len(keys) - len(ram.match(keys))
+            held, added = await self._ram.extend(ram, chain, len(keys), fill)
+            self._ram.counts.dropped += len(keys) - held
             await self._write(pools, chain, shares)
-            return Saved(sum(map(len, pools.match(keys))), len(added) * ram.block_bytes)
+            if disk and held < len(keys):
+                held = sum(map(len, pools.match(keys)))
+            return Saved(held, len(added) * ram.block_bytes)
 
     async def load(self, cache: ServedCache, keys: Keys, blocks: Blocks, priority: int) -> None:
         await self._reader.load(cache, keys, blocks, priority)
@@ -214,6 +209,26 @@ class Store:
         if self.recovered.is_set():
             await self._tiers.until_settled()
         self._tiers.close()
+
+    async def _bring_to_ram(self, wanted: Wanted) -> int:
+        """From disk, and then from peers. Returns how many blocks came from those."""
+        spec, keys, kinds = wanted
+        pools = self._tiers.existing(spec.identity)
+        in_ram, on_disk = pools.match(keys)
+        if len(on_disk) and self.recovered.is_set():
+            pools.ram = self._ram.pool_for(spec)
+            with self._tiers.using(pools):
+                await self._reader.read_ahead(pools, keys, kinds)
+            in_ram, on_disk = (pools := self._tiers.existing(spec.identity)).match(keys)
+        # What comes from a peer goes to RAM, and needs its whole prefix there.
+        if not self._peers or len(in_ram) == len(keys) or len(on_disk) or not self._tiers.settled.is_set():
+            return 0
+        with self._tiers.using(pools), pinned(pools.ram, in_ram):
+            reached = await self._peers.borrow(wanted, len(in_ram))
+        now_in_ram, _ = self._tiers.existing(spec.identity).match(keys[:reached])
+        borrowed = max(0, len(now_in_ram) - len(in_ram))
+        self._peers.count(borrowed, borrowed * spec.layout.block_size)
+        return borrowed
 
     async def _look_further(self, spec: CacheSpec, keys: Keys, answer: Callable[[int], None]) -> None:
         try:

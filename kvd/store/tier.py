@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import msgspec
 import numpy as np
@@ -26,7 +26,7 @@ from kvd.protocol.status import TierStatus
 from kvd.store.budget import Budget
 from kvd.store.feed import Feed
 from kvd.store.history import History
-from kvd.store.index import NONE, Keys, Slots
+from kvd.store.index import NONE, Keys, Slots, as_slots
 from kvd.store.labels import Choice, inherit
 from kvd.store.pool import Chain, Model, Pool
 from kvd.store.quotas import Quotas
@@ -38,6 +38,11 @@ _DROP_STEP = 2048
 
 # Puts the blocks from a position of the prefix on into slots, and says how many leading ones are good.
 Fill = Callable[[int, Slots], Awaitable[int]]
+
+
+class Extended(NamedTuple):
+    held: int  # leading keys
+    added: Slots
 
 
 class Tier(ABC, Generic[P]):
@@ -109,7 +114,7 @@ class Tier(ABC, Generic[P]):
     def retire(self, pool: P) -> asyncio.Future[None]:
         with self.using(pool):
             del self.pools[pool.model.identity]
-            pool.retired, pool.watchers = True, ()
+            pool.retired = True
             self._feed.tell(Change("cleared", pool.model.identity, self.name))
             return self.chore(pool.erase)
 
@@ -132,20 +137,20 @@ class Tier(ABC, Generic[P]):
             await self.chore(lambda: None)  # by then they are emptied
         return dropped
 
-    async def extend(self, pool: P, chain: Chain, count: int, fill: Fill) -> Slots:
-        """Make the pool hold the first `count` keys, as far as there is room. Returns the slots added."""
+    async def extend(self, pool: P, chain: Chain, count: int, fill: Fill) -> Extended:
+        """Make the pool hold the first `count` keys, as far as there is room."""
         keys = chain.keys[:count]
         # Two requests that lack the same block lack the same first block, since they share all before it.
         while len(held := pool.match(keys)) < len(keys) and (other := pool.filling.get(keys[len(held)])):
             await other.wait()
         start, parent = len(held), int(held[-1]) if len(held) else NONE
         if not (missing := keys[start : chain.allowed(pool)]):
-            return held[:0]
+            return Extended(start, held[:0])
         done = pool.filling[missing[0]] = asyncio.Event()
         tenant = int(chain.labels["tenant"][-1])
         with pool.pinned(held):
             room = self._budget.take(pool, len(missing), tenant)
-            slots, unused, good = np.array(room.slots, np.int64), room.slots, 0
+            slots, unused, good = as_slots(room.slots), room.slots, 0
             try:
                 await self._vacate(room.vacated)
                 good = await self._fill(start, slots, fill)
@@ -157,14 +162,16 @@ class Tier(ABC, Generic[P]):
                     inherit(labels, pool.labels[parent])
                 pool.labels[slots], pool.births[slots] = labels, chain.births[start:][: len(slots)]
                 unused = pool.insert(missing[:good], room.slots[:good], parent) + room.slots[good:]
-                if good and pool.watchers:
+                if good and self._is_watched(pool):
                     self._feed.tell(self.stored(pool, keys, start, start + good))
             finally:
                 del pool.filling[missing[0]]
                 done.set()
                 self._budget.release(pool, len(unused), tenant)
                 self._discard(pool, unused)
-        return np.setdiff1d(slots, unused) if unused else slots
+        if unused:  # rare, and then the index knows best
+            return Extended(len(pool.match(keys)), np.setdiff1d(slots, unused))
+        return Extended(start + good, slots)
 
     def stored(self, pool: P, keys: Keys, start: int, stop: int) -> Change:
         run, parent = list(keys[start:stop]), keys[start - 1] if start else None
@@ -187,12 +194,16 @@ class Tier(ABC, Generic[P]):
     def _add(self, pool: P) -> P:
         self.pools[pool.model.identity] = pool
         self._budget.add(pool, pool.slot_bytes, pool.names)
-        pool.watchers, pool.on_hide = self._feed, partial(self._tell_evicted, pool.model.identity)
+        pool.on_hide = partial(self._tell_evicted, pool)
         return pool
 
-    def _tell_evicted(self, identity: str, key: bytes, depth: int) -> None:
-        for watch in self._feed:
-            watch.add_evicted(identity, self.name, key, depth)
+    def _is_watched(self, pool: P) -> bool:
+        return bool(self._feed) and not pool.retired
+
+    def _tell_evicted(self, pool: P, keys: list[bytes], slots: list[int]) -> None:
+        if self._is_watched(pool):
+            depths = pool.records["depth"][slots].tolist()
+            self._feed.tell(Change("evicted", pool.model.identity, self.name, keys, depths))
 
     def _sweep(self, pool: P) -> None:
         if pool.doomed:

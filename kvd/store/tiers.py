@@ -72,10 +72,10 @@ class Tiers:
 
     @contextmanager
     def using(self, pools: Pools) -> Iterator[Pools]:
-        with ExitStack() as used:
-            for tier, pool in zip(self.all, (pools.ram, pools.disk), strict=False):
-                if pool:
-                    used.enter_context(tier.using(pool))
+        with (
+            self.ram.using(pools.ram) if pools.ram else nullcontext(),
+            self.disk.using(pools.disk) if self.disk and pools.disk else nullcontext(),
+        ):
             yield pools
 
     def in_background(
