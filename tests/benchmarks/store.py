@@ -1,12 +1,8 @@
 """The store beside LMCache's server, and its disk tier beside a plain read, on the large case."""
 
-import json
 import os
 import random
-import socket
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -16,9 +12,10 @@ import numpy as np
 
 from kvd.cli.benchmark import KvdSide
 from kvd.cli.cases import CASES
-from kvd.cli.scratch import ScratchDaemon, Worker, free_port_pair
+from kvd.cli.scratch import ScratchDaemon, Worker
 from kvd.cli.show import table
 from kvd.memory.host import HostArena
+from tests.benchmarks.lmcache_server import time_lmcache
 from tests.benchmarks.report import console, ms
 from tests.support import eventually
 
@@ -71,66 +68,38 @@ def time_kvd(rounds):
     return {operation: statistics.median(found[WARM_UP:]) for operation, found in times.items()}
 
 
-def time_lmcache(mode, rounds):
-    """Its own benchmark, which checks the bytes. Most rounds are warm, and so the median is."""
-    lmcache, port = Path(sys.executable).with_name("lmcache"), free_port_pair()
-    env = os.environ | {"LMCACHE_TRACK_USAGE": "false", "DO_NOT_TRACK": "1"}
-    quiet = {"env": env, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    serve = (
-        f"server --host 127.0.0.1 --port {port} --http-port {port + 1} --disable-observability "
-        f"--l1-size-gb {POOL_GIB} --eviction-policy LRU --no-l1-use-lazy --supported-transfer-mode auto "
-        f"--shm-name bench-{port}"
-    )
-    bench = (
-        f"bench server --rpc-url tcp://127.0.0.1:{port} --url= --mode cpu --transfer-mode {mode} "
-        f"--num-tokens 4096 --block-allocation random --format json "
-        f"--end {WARM_UP + max(rounds, 2 * WARM_UP)}"
-    )
-
-    def listens():
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port + 1)) == 0
-
-    with (
-        subprocess.Popen([lmcache, *serve.split()], **quiet) as server,
-        tempfile.NamedTemporaryFile() as output,
-    ):
-        try:
-            eventually(listens, seconds=120)
-            subprocess.run([lmcache, *bench.split(), "--output", output.name], check=True, **quiet)
-        finally:
-            server.terminate()
-        metrics = json.loads(Path(output.name).read_text())["metrics"]
-    assert metrics["results"]["pass_rate"] == 100
-    names = {"save": "cold_store", "load": "warm_retrieve", "lookup": "warm_lookup"}
-    return {operation: metrics[name][f"{name}_p50"] / 1e3 for operation, name in names.items()}
-
-
 def uncache(path):
     with path.open("rb") as file:
         os.fdatasync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def time_plain_read(path, direct):
-    buffer = np.asarray(HostArena.create(2 << 20))
+def time_plain_read(path, direct, memory):
+    """In pieces of one block, which go round `memory`."""
+    pieces = np.asarray(memory).reshape(-1, LARGE.layout.block_bytes)
     with os.fdopen(os.open(path, os.O_RDONLY | os.O_DIRECT * direct), "rb", buffering=0) as file:
         start = time.perf_counter()
-        for _ in range(LARGE.nbytes // len(buffer)):
-            assert file.readinto(buffer) == len(buffer)
+        for n in range(LARGE.blocks):
+            assert file.readinto(pieces[n % len(pieces)]) == pieces.shape[1]
         return time.perf_counter() - start
+
+
+def time_first_touch():
+    start = time.perf_counter()
+    HostArena.create(LARGE.nbytes)
+    return time.perf_counter() - start
 
 
 def time_disk(directory, rounds):
     """Each round reads the very same file in each way, with the page cache emptied of it first."""
     keys, source, target = fresh_request()
-    times = {
-        "plain read": [],
-        "plain read, O_DIRECT": [],
-        "load": [],
-        "lookup, load": [],
-        "lookup, load, into unused RAM": [],
+    block, whole = HostArena.create(LARGE.layout.block_bytes), HostArena.create(LARGE.nbytes)
+    plain = {
+        "plain read": (False, block),
+        "plain read, O_DIRECT": (True, block),
+        "plain read, O_DIRECT, into 512 MiB": (True, whole),
     }
+    times = {way: [] for way in (*plain, "load", "lookup, load", "lookup, load, into unused RAM")}
     with (
         tempfile.TemporaryDirectory(dir=directory) as disk_dir,
         ScratchDaemon(store={"memory": LARGE.nbytes, "disk": "2GiB", "disk_dir": disk_dir}) as daemon,
@@ -149,12 +118,13 @@ def time_disk(directory, rounds):
                 side.call("timed", "save", other_keys, source)  # pushes the others out of RAM
                 hits = daemon.status().store.tiers["disk"].hits
                 uncache(path)
-                if way.startswith("plain"):
-                    found.append(time_plain_read(path, "O_DIRECT" in way))
+                if way in plain:
+                    found.append(time_plain_read(path, *plain[way]))
                 else:
                     found.append(side.call("timed_from_disk", keys, target, way))
                     assert side.call("digest", target) == expected
                     assert daemon.status().store.tiers["disk"].hits == hits + len(keys) * ("lookup" in way)
+    times["no read: only faulting in unused RAM"] = [time_first_touch() for _ in range(rounds)]
     return {way: statistics.median(found) for way, found in times.items()}
 
 
@@ -163,7 +133,7 @@ def time_disk(directory, rounds):
 @click.option("--disk-dir", default="/var/tmp", help="Where the disk tier is timed.")
 def main(rounds, disk_dir):
     kvd = time_kvd(rounds)
-    modes = {mode: time_lmcache(mode, rounds) for mode in ("lmcache_driven", "engine_driven")}
+    modes = time_lmcache(POOL_GIB, WARM_UP, rounds)
     in_ram = table("512 MiB, 256 keys", "kvd", *modes, "ratio")
     for operation, seconds in kvd.items():
         theirs = [times[operation] for times in modes.values()]
