@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Container, Iterable, Mapping, Sequence
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict, cast
 
 from kvd.memory.arena import Arena
 from kvd.protocol import limits
@@ -78,13 +78,15 @@ def checked_spec(layout: Layout, options: CacheOptions) -> CacheSpec:
 
 def checked_labels(options: Labels, others: Container[str] = ()) -> Labels:
     """A long id loses its beginning, where routers put addresses."""
-    require_known([name for name in options if name not in others], Labels.__annotations__)
-    labels = Labels()
-    for name in ("request_id", "traceparent"):
-        if not isinstance(text := options.get(name, ""), str):
-            raise InvalidRequestError(f"{name} must be a string")
-        labels[name] = text[-limits.LABEL_CHARACTERS :].encode(errors="replace").decode()
-    return labels
+    labels: Any = {}
+    for name, text in options.items():
+        if name in Labels.__annotations__:
+            if not isinstance(text, str):
+                raise InvalidRequestError(f"{name} must be a string")
+            labels[name] = text[-limits.LABEL_CHARACTERS :].encode(errors="replace").decode()
+        else:
+            require_known([name], others)
+    return cast(Labels, labels)
 
 
 def checked_tenant(salt: str | None) -> bytes | None:

@@ -12,6 +12,8 @@ from kvd.protocol.errors import CapacityError, InvalidRequestError, KvdError
 
 _READERS = m.Offer | m.Push | m.Save  # of a cache's blocks
 _WRITERS = m.Pull | m.Expect | m.Load
+_ANSWERED = m.Offer | m.Expect | m.Reserve  # before their end
+_PARKED = m.Offer | m.Push  # perhaps
 
 
 def new_future() -> Future[Any]:
@@ -43,8 +45,8 @@ class Call:
         if len(self.data) > limits.MESSAGE_BYTES:
             raise CapacityError(f"the request is larger than {limits.MESSAGE_BYTES:,} bytes")
         self.end = new_future()
-        self.answer = new_future() if isinstance(request, m.Offer | m.Expect | m.Reserve) else self.end
-        self.freed = new_future() if isinstance(request, m.Offer | m.Push) else self.end
+        self.answer = new_future() if isinstance(request, _ANSWERED) else self.end
+        self.freed = new_future() if isinstance(request, _PARKED) else self.end
         self.advances: list[m.Advance | m.Retell] = []  # that came while it waited for a daemon
         self.deadline: float | None = None  # while it waits for a daemon
         self.aborted = False
@@ -64,13 +66,14 @@ class Call:
         return isinstance(self.request, m.Create | m.Adopt | m.Free | m.Lookup | m.Reserve)
 
     def finish(self, error: KvdError | None, value: object = None) -> None:
-        for future in (self.answer, self.end):
+        for future in (self.end,) if self.answer is self.end else (self.answer, self.end):
             if not future.done():
                 if error:
                     future.set_exception(self.cause or error)
                 else:
                     future.set_result(value)
-        self.free()
+        if self.freed is not self.end:
+            self.free()
 
     def free(self) -> None:
         if not self.freed.done():

@@ -38,10 +38,13 @@ class Departures:
         """Until `unwatch`, the task is cancelled if it is in the way."""
         self._uses[task] = _Use(caches, writes)
 
-    def unwatch(self, task: _Task) -> str | None:
+    def cause(self, task: _Task) -> str | None:
         """Why the task was cancelled, if that was done here."""
+        return self._causes.get(task)
+
+    def unwatch(self, task: _Task) -> None:
         self._uses.pop(task, None)
-        return self._causes.pop(task, None)
+        self._causes.pop(task, None)
 
     def close(self, handle: str) -> None:
         if not (cache := self._caches.detach(handle)):

@@ -59,7 +59,7 @@ class Input:
 
 def take_subscription(sessions: Sessions, token: bytes, _: bytes) -> None:
     if session := sessions.by_token.get(token):
-        session.flush()
+        session.send([])
 
 
 class Questions:

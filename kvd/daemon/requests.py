@@ -145,15 +145,19 @@ class Requests:
         _require_own(session, handle)
         return self._caches[handle]
 
-    async def _receive(self, session: Session, cache: ServedCache, request: m.Pull | m.Expect) -> Done:
+    async def _receive(self, session: Session, cache: ServedCache, request: m.Pull | m.Expect) -> None:
+        """Its client is told before the offer is ended, which takes as long as a small copy."""
         blocks = unpack_blocks(request.blocks)
-        order = partial(Order, cache, blocks, request.start, request.prompt, request.priority)
+        done = Done(nbytes=len(blocks) * cache.spec.layout.block_bytes)
+        filled = partial(self._end_task, session, request, None, done)
+        timeout = request.timeout if isinstance(request, m.Expect) else None
+        order = Order(
+            cache, blocks, request.start, request.prompt, request.priority, timeout or self._lease, filled
+        )
         if isinstance(request, m.Pull):
-            await self._receiver.pull(order(self._lease), request.ticket)
+            await self._receiver.pull(order, request.ticket)
         else:
-            accepted = partial(_accept, session, request.id)
-            await self._receiver.expect(order(request.timeout or self._lease), request.ticket, accepted)
-        return Done(nbytes=len(blocks) * cache.spec.layout.block_bytes)
+            await self._receiver.expect(order, request.ticket, partial(_accept, session, request.id))
 
     def _free(self, session: Session, request: m.Free) -> None:
         self._departures.close(request.handle)
@@ -199,18 +203,23 @@ class Requests:
         return task
 
     def _task_ended(self, session: Session, request: Request, task: asyncio.Task[Done | None]) -> None:
-        del session.tasks[request.id]
-        session.saves.discard(request.id)
-        session.early.pop(request.id, None)
-        cause = self._departures.unwatch(task)
+        if session.tasks.get(request.id) is not task:
+            return  # it has ended its request itself
         if not task.cancelled():
             error = task.exception()
-            self._end(session, request, error, _NOTHING if error else task.result() or _NOTHING)
+            self._end_task(session, request, error, _NOTHING if error else task.result() or _NOTHING)
             return
         # It may have been aborted before it had a claim to end.
         if isinstance(request, m.Expect) or (isinstance(request, m.Pull) and session.listening):
             self._tickets.release_soon(request.ticket)
-        self._end(session, request, AbortedError(cause or "the request was aborted"))
+        cause = self._departures.cause(task) or "the request was aborted"
+        self._end_task(session, request, AbortedError(cause), _NOTHING)
+
+    def _end_task(self, session: Session, request: Request, error: BaseException | None, done: Done) -> None:
+        self._departures.unwatch(session.tasks.pop(request.id))
+        session.saves.discard(request.id)
+        session.early.pop(request.id, None)
+        self._end(session, request, error, done)
 
     def _end(
         self, session: Session, request: Request, error: BaseException | None, done: Done = _NOTHING

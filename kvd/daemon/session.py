@@ -39,29 +39,30 @@ class Session:
         self.listening = True
         self._dismiss = dismiss
         self._output = output
-        self._results: list[Result] = []
+        self._batch: list[Result] | None = None  # of this turn of the loop, behind its first result
 
     @property
     def requests(self) -> int:
         return len(self.offers) + len(self.tasks)
 
     def report(self, result: Result) -> None:
-        """Results of one turn of the loop leave as one batch."""
-        if not self._results:
-            asyncio.get_running_loop().call_soon(self.flush_any)
-        self._results.append(result)
+        """The first result of a turn of the loop leaves at once, and the others as one batch."""
+        if self._batch is None:
+            self.send([result])
+            self._batch = []
+            asyncio.get_running_loop().call_soon(self._end_turn)
+        else:
+            self._batch.append(result)
 
     def answer(self, id: int, value: int | bytes | None, *, last: bool = False) -> None:
-        """For a result that its client is waiting for."""
         self.report(Result(id, value=value, last=last))
-        self.flush()
 
-    def flush_any(self) -> None:
-        if self._results:
-            self.flush()
+    def _end_turn(self) -> None:
+        results, self._batch = self._batch, None
+        if results:
+            self.send(results)
 
-    def flush(self) -> None:
-        results, self._results = self._results, []
+    def send(self, results: list[Result]) -> None:
         if self.listening:
             try:
                 self._output.send(encode(results), to=self.token)

@@ -29,6 +29,7 @@ class Order(NamedTuple):
     prompt: bytes
     priority: int
     timeout: float  # seconds for which the sender may make no progress
+    on_filled: Callable[[], None] = lambda: None  # before the claims end, but in the same turn of the loop
 
 
 @dataclass
@@ -77,13 +78,9 @@ class Receiver:
             _share_out(order, ticket, claims)
             if len(claims) == 1:  # the usual case, and tasks take time
                 await _follow(order, claims[0])
-                return
-            try:
-                async with asyncio.TaskGroup() as group:
-                    for claimed in claims:
-                        group.create_task(_follow(order, claimed))
-            except ExceptionGroup as failures:
-                raise failures.exceptions[0] from None
+            else:
+                await _follow_all(order, claims)
+            order.on_filled()
 
     async def _claim(self, order: Order, ticket: Ticket, shards: list[Shard], cleanup: ExitStack) -> _Claimed:
         spec, first = order.cache.spec, shards[0]
@@ -149,6 +146,15 @@ def _share_out(order: Order, ticket: Ticket, claims: list[_Claimed]) -> None:
         claimed, index = shards[holder]
         target = cut(order.cache.end(order.blocks, region), tokens).part(0, stop - start)
         claimed.parts.append(Part(claimed.token, index, start, region, target))
+
+
+async def _follow_all(order: Order, claims: list[_Claimed]) -> None:
+    try:
+        async with asyncio.TaskGroup() as group:
+            for claimed in claims:
+                group.create_task(_follow(order, claimed))
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
 
 
 async def _follow(order: Order, claimed: _Claimed) -> None:

@@ -1,5 +1,6 @@
 """Lists of block ids, as they travel in messages."""
 
+import struct
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,21 +10,23 @@ from kvd.protocol import limits
 from kvd.protocol.errors import CapacityError, InvalidRequestError
 
 _WIRE = np.dtype("<u4")
+_PLAIN = list, tuple, range
 
 
 def pack_blocks(block_ids: Sequence[int]) -> bytes:
-    try:
-        ids = np.asarray(block_ids)
-    except ValueError:  # lists within the list
-        ids = np.asarray(None)
-    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
-        raise InvalidRequestError("block ids must be a flat sequence of whole numbers")
-    if ids.size > limits.BLOCKS_PER_REQUEST:
-        raise CapacityError(f"{ids.size:,} blocks in one request; the limit is {limits.BLOCKS_PER_REQUEST:,}")
-    packed = ids.astype(_WIRE)
-    if (wrapped := packed != ids).any():
-        raise InvalidRequestError(f"block {ids[wrapped][0]} is out of range")
-    return packed.tobytes()
+    """Not by numpy, whose every call takes 10 µs when the processor's caches are cold."""
+    ids = block_ids if isinstance(block_ids, _PLAIN) else np.asarray(block_ids).tolist()
+    if isinstance(ids, _PLAIN):
+        if (count := len(ids)) > (most := limits.BLOCKS_PER_REQUEST):
+            raise CapacityError(f"{count:,} blocks in one request; the limit is {most:,}")
+        try:
+            if bool not in map(type, ids):
+                return struct.pack(f"<{count}I", *ids)
+        except (struct.error, TypeError, OverflowError):
+            for id in ids:
+                if isinstance(id, int | np.integer) and not 0 <= id < 2**32:
+                    raise InvalidRequestError(f"block {id} is out of range") from None
+    raise InvalidRequestError("block ids must be a flat sequence of whole numbers")
 
 
 def unpack_blocks(packed: bytes) -> Blocks:

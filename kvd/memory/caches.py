@@ -6,12 +6,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvd.memory.arena import Arena
 from kvd.memory.plan import Blocks, End
 from kvd.protocol.errors import AsleepError, InvalidRequestError
 from kvd.protocol.spec import CacheSpec, Region
 from kvd.protocol.status import CacheStatus
+
+_BEING_FILLED = "is still being filled by another request"
 
 
 class ServedCache:
@@ -23,8 +26,7 @@ class ServedCache:
         self.arena = arena
         self.released = asyncio.Event()  # the daemon has closed its arena
         self._on_unused = on_unused
-        self._readers = np.zeros(spec.layout.blocks, np.int32)
-        self._written = np.zeros(spec.layout.blocks, np.bool_)
+        self._uses = np.zeros(spec.layout.blocks, np.int32)  # its readers, or below 0 while it is written
         self._pins = 0
         self._attached = True
 
@@ -33,36 +35,41 @@ class ServedCache:
         return self._pins > 0
 
     def end(self, blocks: Blocks, region: Region) -> End:
-        spans = []
-        for (start, stop), (first, last) in zip(region, self.spec.region, strict=True):
-            if not first <= start < stop <= last:
-                raise InvalidRequestError(f"this cache does not hold {region}")
-            spans.append((start - first, stop - first))
-        return End(self.arena, self.spec.layout, blocks, *spans)
+        (layers, heads), ((first_layer, last_layer), (first_head, last_head)) = region, self.spec.region
+        if not (
+            first_layer <= layers[0] < layers[1] <= last_layer
+            and first_head <= heads[0] < heads[1] <= last_head
+        ):
+            raise InvalidRequestError(f"this cache does not hold {region}")
+        layers = layers[0] - first_layer, layers[1] - first_layer
+        heads = heads[0] - first_head, heads[1] - first_head
+        return End(self.arena, self.spec.layout, blocks, layers, heads)
 
     @contextmanager
     def reading(self, blocks: Blocks) -> Iterator[None]:
-        self._require_usable(blocks)
-        self._readers[blocks] += 1
+        uses = self._uses_of(blocks)
+        _refuse(blocks[uses < 0], _BEING_FILLED)
+        self._uses[blocks] = uses + 1
         self._pins += 1
         try:
             yield
         finally:
-            self._readers[blocks] -= 1
+            self._uses[blocks] -= 1
             self._unpin()
 
     @contextmanager
     def writing(self, blocks: Blocks) -> Iterator[None]:
-        self._require_usable(blocks)
-        ordered = np.sort(blocks)
-        _refuse(ordered[1:][ordered[1:] == ordered[:-1]], "is named twice")
-        _refuse(blocks[self._readers[blocks] > 0], "is still being offered or saved")
-        self._written[blocks] = True
+        if any((uses := self._uses_of(blocks)).tolist()):
+            _refuse(blocks[uses < 0], _BEING_FILLED)
+            _refuse(blocks[uses > 0], "is still being offered or saved")
+        self._uses[blocks] = marks = np.arange(-len(blocks), 0, dtype=np.int32)
         self._pins += 1
         try:
+            if (kept := self._uses[blocks]).tobytes() != marks.tobytes():
+                _refuse(blocks[kept != marks], "is named twice")
             yield
         finally:
-            self._written[blocks] = False
+            self._uses[blocks] = 0
             self._unpin()
 
     @contextmanager
@@ -89,17 +96,20 @@ class ServedCache:
             ranks=self.spec.ranks,
             nbytes=self.arena.nbytes,
             blocks=self.spec.layout.blocks,
-            offered_blocks=int(np.count_nonzero(self._readers)),
-            filling_blocks=int(np.count_nonzero(self._written)),
+            offered_blocks=int(np.count_nonzero(self._uses > 0)),
+            filling_blocks=int(np.count_nonzero(self._uses < 0)),
             attached=self._attached,
         )
 
-    def _require_usable(self, blocks: Blocks) -> None:
+    def _uses_of(self, blocks: Blocks) -> NDArray[np.int32]:
         if not self._attached:
             raise InvalidRequestError("the cache is closed")
-        count = self.spec.layout.blocks
-        _refuse(blocks[blocks >= count], f"is out of range: the cache has {count} blocks")
-        _refuse(blocks[self._written[blocks]], "is still being filled by another request")
+        try:
+            return self._uses[blocks]
+        except IndexError:
+            raise InvalidRequestError(
+                f"block {blocks.max()} is out of range: the cache has {len(self._uses)} blocks"
+            ) from None
 
     def _unpin(self) -> None:
         self._pins -= 1

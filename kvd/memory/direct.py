@@ -1,10 +1,15 @@
 """Copies that need no stop on the way."""
 
+import ctypes
+from functools import lru_cache
+
 import numpy as np
 from numpy.typing import NDArray
 
 from kvd.memory.arena import Wait
 from kvd.memory.plan import End, neighbours
+from kvd.protocol.layout import Layout
+from kvd.protocol.spec import Span
 
 
 def copy_on_host(source: End, target: End) -> None:
@@ -23,6 +28,15 @@ def start_on_gpu(source: End, target: End) -> Wait | None:
 
 def _view(end: End) -> NDArray[np.uint8]:
     """[block, layer, head, token, byte]. numpy refuses a view that would reach outside the arena."""
-    shape = end.layout.blocks, *end.shape, end.layout.row_bytes
-    strides = end.block_stride, *end.strides, 1
-    return np.ndarray(shape, np.uint8, np.asarray(end.arena), end.offset, strides)
+    arena = end.arena
+    return _blocks_at(arena.address, arena.nbytes, end.layout, end.layers, end.heads)
+
+
+@lru_cache(1024)
+def _blocks_at(address: int, nbytes: int, layout: Layout, layers: Span, heads: Span) -> NDArray[np.uint8]:
+    """By address, so that what is remembered here keeps no arena alive."""
+    layer, block, head, token = layout.byte_strides
+    shape = layout.blocks, layers[1] - layers[0], heads[1] - heads[0], layout.block_size, layout.row_bytes
+    memory = memoryview((ctypes.c_uint8 * nbytes).from_address(address))
+    offset = layout.offset + layers[0] * layer + heads[0] * head
+    return np.ndarray(shape, np.uint8, memory, offset, (block, layer, head, token, 1))

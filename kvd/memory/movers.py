@@ -12,7 +12,7 @@ from kvd.protocol.errors import DaemonDeadError
 
 Move = Callable[[], None]
 
-_HOST_SLICE_BYTES = 2 << 20, 8 << 20  # the least and the most
+_HOST_SLICE_BYTES = 1 << 20, 8 << 20  # the least and the most
 _GPU_SLICE_BYTES = 16 << 20, 64 << 20
 
 

@@ -18,12 +18,18 @@ S = TypeVar("S")
 
 
 class Job(Generic[S]):
-    def __init__(self, slices: Iterator[S]) -> None:
+    def __init__(self, slices: Iterator[S], waiter: asyncio.Future[None]) -> None:
         self.slices = slices
         self.next = next(slices, None)
         self.running = 0
         self.error: Exception | None = None
-        self.ended = asyncio.Event()
+        self.ended = False
+        self.waiter = waiter
+
+    def end(self) -> None:
+        self.ended = True
+        if not self.waiter.done():
+            self.waiter.set_result(None)
 
 
 class SliceQueue(Generic[S]):
@@ -42,7 +48,7 @@ class SliceQueue(Generic[S]):
 
     async def run(self, slices: Iterator[S], priority: int) -> None:
         """Have the threads do every slice. Lower priorities go first, equal ones in order of arrival."""
-        job = Job(slices)
+        job = Job(slices, self._loop.create_future())
         with self._lock:
             if self._closed:
                 raise self._closed
@@ -51,13 +57,14 @@ class SliceQueue(Generic[S]):
             heapq.heappush(self._jobs, (priority, next(self._arrivals), job))
             self._has_work.notify()
         try:
-            await job.ended.wait()
+            await job.waiter
         except asyncio.CancelledError:
             with self._lock:
                 self._stop(job, AbortedError("the transfer was aborted"))
-            while not job.ended.is_set():
+            while not job.ended:
+                job.waiter = self._loop.create_future()
                 with suppress(asyncio.CancelledError):
-                    await job.ended.wait()
+                    await job.waiter
             raise
         if job.error:
             raise job.error
@@ -102,4 +109,4 @@ class SliceQueue(Generic[S]):
         job.error = job.error or error
         job.next = None
         if not job.running:
-            self._loop.call_soon_threadsafe(job.ended.set)
+            self._loop.call_soon_threadsafe(job.end)

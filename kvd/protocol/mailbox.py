@@ -33,11 +33,12 @@ class Mailbox:
             self._stop()
 
     def send(self, data: bytes, to: bytes | None = None) -> None:
-        # ZMQ signals its descriptor once, and a send may swallow that signal.
-        self._drain_soon()
-        if to is not None:
-            self._socket.send(to, _MORE)
-        self._socket.send(data, _LAST)
+        try:
+            if to is not None:
+                self._socket.send(to, _MORE)
+            self._socket.send(data, _LAST)
+        finally:
+            self._drain_soon()  # ZMQ signals its descriptor once, and a send may swallow that signal
 
     def close(self) -> None:
         self._stop()
