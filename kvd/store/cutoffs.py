@@ -32,20 +32,22 @@ def now() -> float:
 class Cutoffs:
     def __init__(self) -> None:
         self._times: dict[_Scope, float] = {}
-        self._path: Path | None = None
+        self._paths: tuple[Path, ...] = ()
 
-    def keep_in(self, path: Path) -> None:
-        """Take over an earlier daemon's, and leave them there for the next."""
-        self._path = path
-        try:
-            kept = msgspec.json.decode(path.read_bytes(), type=list[tuple[_Scope, float]])
-            self._times = {scope: min(when, now()) for scope, when in kept}
-        except FileNotFoundError:
-            pass
-        except (OSError, ValueError, msgspec.DecodeError) as error:
-            log.warning("peers' blocks from before now will not be used", path=str(path), cause=str(error))
-            self._times = {_EVERYTHING: now()}
-            self.write()
+    def keep_in(self, *paths: Path) -> None:
+        """Take over an earlier daemon's, and leave them in each of these places for the next."""
+        self._paths = paths
+        for path in filter(os.path.exists, paths):
+            try:
+                kept = msgspec.json.decode(path.read_bytes(), type=list[tuple[_Scope, float]])
+            except (OSError, ValueError, msgspec.DecodeError) as error:
+                log.warning(
+                    "peers' blocks from before now will not be used", path=str(path), cause=str(error)
+                )
+                self._times = {_EVERYTHING: now()}
+                self.write()
+                return
+            self._times |= {scope: min(max(when, self._times.get(scope, 0)), now()) for scope, when in kept}
 
     def note(self, models: Iterable[str | None], only_images: bool) -> None:
         times = self._times | {(model, only_images): now() for model in models}
@@ -60,13 +62,26 @@ class Cutoffs:
 
     def write(self) -> None:
         """Blocks. Another thread may call it, since `note` changes no dict in place."""
-        if not self._path:
-            return
-        try:
-            with (draft := self._path.with_suffix(".new")).open("wb") as file:
-                file.write(msgspec.json.encode(list(self._times.items())))
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self._path)
-        except OSError as error:
-            log.error("after a restart, peers may bring back what this reset dropped", cause=str(error))
+        for path in self._paths:
+            try:
+                _replace(path, msgspec.json.encode(list(self._times.items())))
+            except OSError as error:
+                log.error(
+                    "after a restart or a reboot, peers may bring back what this reset dropped",
+                    cause=str(error),
+                )
+
+
+def _replace(path: Path, contents: bytes) -> None:
+    """Whole or not at all, and for good."""
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    with (draft := path.with_suffix(".new")).open("wb") as file:
+        file.write(contents)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+    directory = os.open(path.parent, os.O_DIRECTORY)
+    try:
+        os.fsync(directory)
+    finally:
+        os.close(directory)

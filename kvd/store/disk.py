@@ -143,6 +143,13 @@ class DiskPool(Pool):
         return start * self._stride, (stop - start) * self._stride
 
 
+def state_directory() -> Path:
+    """Where what outlasts a reboot goes by default."""
+    if state := os.environ.get("STATE_DIRECTORY"):
+        return Path(state.partition(":")[0])
+    return Path("/var/lib/kvd") if os.geteuid() == 0 else Path.home() / ".local/state/kvd"
+
+
 def stride_of(model: Model) -> int:
     return model.block.block_bytes + -model.block.block_bytes % _SECTOR
 
@@ -179,6 +186,10 @@ class DiskTier(Tier[DiskPool]):
 
     def _create(self, model: Model) -> DiskPool:
         return self._pool(model, secrets.randbits(63))
+
+    async def _prepare(self, pool: DiskPool, slots: Slots) -> None:
+        if not pool.is_open:
+            await self.chore(pool.create)
 
     def _reopen(self) -> list[DiskPool]:
         pools: dict[str, DiskPool] = {}

@@ -22,7 +22,6 @@ log = structlog.get_logger()
 
 _THREADS = 8
 _SLICE_BYTES = 2 << 20
-_GROWTH_BYTES = 8 << 20
 _WRITES = 2**63  # the priority: behind every read
 _ONLY_SLOT = np.zeros(1, np.int64)
 
@@ -50,14 +49,9 @@ class DiskIO:
 
     async def read_into_ram(self, pool: DiskPool, keys: Keys, held: Slots, ram: RamPool, slots: Slots) -> int:
         """Returns how many leading blocks were sound."""
-        step = max(1, _GROWTH_BYTES // pool.block_bytes)
-
-        def read(n: int) -> bool:
-            if not ram.is_present(slots[n]):  # here, so that the disk works meanwhile
-                ram.make_present(slots[n : n + step].max())
-            return pool.read(held[n], keys[n], ram.block(slots[n]))
-
-        damaged = await self._each(pool, len(slots), 0, read)
+        damaged = await self._each(
+            pool, len(slots), 0, lambda n: pool.read(held[n], keys[n], ram.block(slots[n]))
+        )
         self._disown(pool, held[damaged])
         return min(damaged, default=len(slots))
 
@@ -87,8 +81,6 @@ class DiskIO:
                 pool.write(slots[n], chain.keys[start + n], block_at(start + n))
                 return True
 
-            if not pool.is_open:
-                await self._tier.chore(pool.create)
             await self._each(pool, len(slots), _WRITES, write)
             return len(slots)
 

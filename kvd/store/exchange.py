@@ -18,12 +18,12 @@ from kvd.store.cutoffs import now
 from kvd.store.history import History, Kinds
 from kvd.store.index import Keys, Slots
 from kvd.store.labels import LABEL
+from kvd.store.pool import Pool
 from kvd.store.reader import Reader
 from kvd.store.resets import Resets
 from kvd.store.tiers import Pools, Tiers
 
 _LOAN_BYTES = 32 << 20
-_POLL_SECONDS = 0.002
 
 
 class Wanted(NamedTuple):
@@ -65,7 +65,7 @@ class Exchange:
             await pools.ram.next_to_land(keys[:1])
         await self._read_first(self._tiers.existing(identity), keys)
         ram = self._tiers.existing(identity).ram
-        if not (ram and len(slots := ram.match(keys[: max(1, _LOAN_BYTES // ram.block_bytes)]))):
+        if not (ram and len(slots := ram.match(keys[: _loan_blocks(ram)]))):
             return None
         pins.enter_context(self._tiers.ram.using(ram))
         pins.enter_context(ram.pinned(slots))
@@ -109,15 +109,23 @@ class Exchange:
             return len(ram.match(keys))
 
     async def _read_first(self, pools: Pools, keys: Keys) -> None:
-        """If the first key is on disk alone, wait until it is in RAM. The others follow meanwhile."""
+        """If the first key is on disk alone, wait until a loan is in RAM. The others follow meanwhile."""
         in_ram, on_disk = pools.match(keys[:1])
         if len(in_ram) or not (pools.disk and len(on_disk) and self._tiers.may_read_ahead):
             return
         ram = pools.ram = self._tiers.ram.pool_of(pools.disk.model)
-        prefix = [*pools.disk.keys_before(int(on_disk[0])), *keys]
-        in_ram, on_disk = pools.match(prefix)
+        before = pools.disk.keys_before(int(on_disk[0]))
+        in_ram, on_disk = pools.match(prefix := [*before, *keys])
         kinds = np.concatenate((ram.kinds[in_ram], pools.disk.kinds[on_disk]))
-        work = self._reader.read_ahead(pools, prefix[: len(kinds)], kinds)
-        reading = self._tiers.in_background(self._tiers.read_aheads, pools, work)
-        while not (reading.done() or len(ram.match(keys[:1]))):
-            await asyncio.wait([reading], timeout=_POLL_SECONDS)
+
+        def read(count: int) -> asyncio.Task[None]:
+            work = self._reader.read_ahead(pools, prefix[:count], kinds[:count])
+            return self._tiers.in_background(self._tiers.read_aheads, pools, work)
+
+        first = read(min(len(before) + _loan_blocks(ram), len(kinds)))
+        read(len(kinds))  # which waits for the first, as both lack the same block
+        await asyncio.wait([first])
+
+
+def _loan_blocks(pool: Pool) -> int:
+    return max(1, _LOAN_BYTES // pool.block_bytes)

@@ -81,7 +81,7 @@ class Index:
         ancestors = []
         while (slot := int(self._parents[slot])) != NONE:
             ancestors.append(slot)
-        return self.keys_in(as_slots(ancestors[::-1]))
+        return [key for key in self.keys_in(as_slots(ancestors[::-1])) if key]
 
     def held(self) -> Slots:
         """The slots that have a valid record."""

@@ -8,6 +8,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -44,6 +45,11 @@ class Model(msgspec.Struct, frozen=True):
         return (self.block.shape, self.block.row_bytes) == (spec.layout.shape, spec.layout.row_bytes)
 
 
+class Filling(NamedTuple):
+    slots: list[int]
+    done: asyncio.Event
+
+
 class Pool(Index, ABC):
     """The abstract methods may block, and so run on the tier's one thread for chores."""
 
@@ -54,7 +60,7 @@ class Pool(Index, ABC):
         self.block_bytes = model.block.block_bytes
         self.users = 0
         self.retired = False
-        self.filling: dict[bytes, asyncio.Event] = {}  # by the first key that is being added
+        self.filling: dict[bytes, Filling] = {}  # by the first key that is being added
 
     @property
     def slot_bytes(self) -> int:
@@ -64,7 +70,7 @@ class Pool(Index, ABC):
     async def next_to_land(self, keys: Keys) -> Slots:
         """As `match`, but if the first key is on its way in, after that has ended."""
         if keys and (landing := self.filling.get(keys[0])):
-            await landing.wait()
+            await landing.done.wait()
         return self.match(keys)
 
     @abstractmethod

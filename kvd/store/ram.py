@@ -95,7 +95,7 @@ class RamPool(Pool):
         return self._offset(slot + 1) <= self._arena.present
 
     def make_present(self, slot: int) -> None:
-        """Fault in the memory up to this slot, as huge pages. Blocks; any thread may call it."""
+        """Fault in the memory up to this slot, as huge pages. Blocks."""
         self._arena.grow(self._offset(slot + 1))
 
     def discard(self, slots: list[int]) -> None:
@@ -131,6 +131,10 @@ class RamTier(Tier[RamPool]):
         os.pwrite(arena.fd, _HEADER.pack(_FORMAT, slots, len(described)) + described, 0)
         self.chore(self._keeper.keep, name, arena.fd)
         return RamPool(model, slots, arena, self._keeper, name)
+
+    async def _prepare(self, pool: RamPool, slots: Slots) -> None:
+        if not pool.is_present(last := int(slots.max())):
+            await self.chore(pool.make_present, last)
 
     def _reopen(self) -> list[RamPool]:
         pools: dict[str, RamPool] = {}

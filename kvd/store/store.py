@@ -16,12 +16,12 @@ from kvd.protocol.messages import TierName
 from kvd.protocol.spec import CacheSpec, require_same_meaning
 from kvd.protocol.status import StoreStatus
 from kvd.store.cutoffs import now
-from kvd.store.disk import DiskTier
+from kvd.store.disk import DiskTier, state_directory
 from kvd.store.exchange import Exchange, Peers, Wanted
 from kvd.store.feed import Feed, Watch
 from kvd.store.history import Hashes, History, hashes_of
 from kvd.store.index import NONE, Keys, Slots
-from kvd.store.labels import UNKNOWN, Adapter, Origin
+from kvd.store.labels import UNKNOWN, Adapter, Origin, short
 from kvd.store.pool import Chain
 from kvd.store.ram import RamTier
 from kvd.store.reader import Reader
@@ -65,7 +65,11 @@ class Store:
     def share_with(self, peers: Peers, runtime_dir: Path) -> None:
         """From now on, a lookup asks them for what it misses."""
         self._peers = peers if self._ram.capacity else None
-        self._resets.cutoffs.keep_in((self._disk.directory if self._disk else runtime_dir) / "resets.json")
+        if self._disk:
+            self._resets.cutoffs.keep_in(self._disk.directory / "resets.json")
+        else:  # a reboot empties the one, and the other may be read-only. Several daemons may share it.
+            name = f"resets-{short(bytes(runtime_dir.resolve())):08x}.json"
+            self._resets.cutoffs.keep_in(runtime_dir / "resets.json", state_directory() / name)
 
     def lookup(self, spec: CacheSpec, keys: Keys, answer: Callable[[int], None]) -> None:
         pools = self._tiers.existing(spec.identity)
@@ -143,8 +147,6 @@ class Store:
             pools = pins.enter_context(self._tiers.using(Pools(ram, disk)))
 
             async def fill(start: int, slots: Slots) -> int:
-                if not ram.is_present(last := int(slots.max())):
-                    await self._ram.chore(ram.make_present, last)
                 stop = start + len(slots)
                 pairs = [(source.part(start, stop), ram.end(slots, region)) for region, source in shares]
                 await self._movers.copy(pairs, priority)
@@ -231,11 +233,11 @@ class Store:
         return borrowed
 
     async def _look_further(self, spec: CacheSpec, keys: Keys, answer: Callable[[int], None]) -> None:
+        found = [0]
         try:
-            await self.reserve(spec, keys, answer, 0)
-        except Exception:
-            answer(0)
-            raise
+            await self.reserve(spec, keys, found.append, 0)
+        finally:
+            answer(found[-1])
 
     def _count(self, spec: CacheSpec, keys: Keys, in_ram: int, on_disk: int) -> None:
         self._looked_up += len(keys)

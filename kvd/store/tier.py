@@ -28,7 +28,7 @@ from kvd.store.feed import Feed
 from kvd.store.history import History
 from kvd.store.index import NONE, Keys, Slots, as_slots
 from kvd.store.labels import Choice, inherit
-from kvd.store.pool import Chain, Model, Pool
+from kvd.store.pool import Chain, Filling, Model, Pool
 from kvd.store.quotas import Quotas
 
 log = structlog.get_logger()
@@ -64,6 +64,10 @@ class Tier(ABC, Generic[P]):
     @abstractmethod
     def _reopen(self) -> list[P]:
         """The pools that an earlier daemon left, with their records. Runs as a chore."""
+
+    @abstractmethod
+    async def _prepare(self, pool: P, slots: Slots) -> None:
+        """Before these are filled."""
 
     def chore(self, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
         """Chores run in order, and to their end even if nobody waits for them."""
@@ -130,11 +134,11 @@ class Tier(ABC, Generic[P]):
                     dropped += len(doomed)
                     forgotten = self.chore(pool.forget, doomed)
                     self._sweep(pool)
-                    try:
-                        await forgotten
-                    except sqlite3.Error as error:  # as on a full disk. Emptied slots fail their checksums.
-                        log.warning("dropped blocks stay in the index", tier=self.name, cause=str(error))
-            await self.chore(lambda: None)  # by then they are emptied
+                    await self._despite_a_full_disk(forgotten)
+            # An evicted block stays on disk until its slot is filled again. This chore also ends after the
+            # emptying of all others.
+            evicted = [slot for filling in pool.filling.values() for slot in filling.slots]
+            await self._despite_a_full_disk(self.chore(pool.forget, evicted))
         return dropped
 
     async def extend(self, pool: P, chain: Chain, count: int, fill: Fill) -> Extended:
@@ -142,18 +146,18 @@ class Tier(ABC, Generic[P]):
         keys = chain.keys[:count]
         # Two requests that lack the same block lack the same first block, since they share all before it.
         while len(held := pool.match(keys)) < len(keys) and (other := pool.filling.get(keys[len(held)])):
-            await other.wait()
+            await other.done.wait()
         start, parent = len(held), int(held[-1]) if len(held) else NONE
         if not (missing := keys[start : chain.allowed(pool)]):
             return Extended(start, held[:0])
-        done = pool.filling[missing[0]] = asyncio.Event()
         tenant = int(chain.labels["tenant"][-1])
         with pool.pinned(held):
             room = self._budget.take(pool, len(missing), tenant)
+            pool.filling[missing[0]] = Filling(room.slots, asyncio.Event())
             slots, unused, good = as_slots(room.slots), room.slots, 0
             try:
                 await self._vacate(room.vacated)
-                good = await self._fill(start, slots, fill)
+                good = await self._fill(pool, start, slots, fill)
                 good = 0 if parent in pool.doomed else min(good, max(0, chain.allowed(pool) - start))
                 pool.touch(slots, self._history.now, chain.kinds[start:][: len(slots)])
                 labels = chain.labels[start:][: len(slots)].copy()
@@ -165,8 +169,7 @@ class Tier(ABC, Generic[P]):
                 if good and self._is_watched(pool):
                     self._feed.tell(self.stored(pool, keys, start, start + good))
             finally:
-                del pool.filling[missing[0]]
-                done.set()
+                pool.filling.pop(missing[0]).done.set()
                 self._budget.release(pool, len(unused), tenant)
                 self._discard(pool, unused)
         if unused:  # rare, and then the index knows best
@@ -217,10 +220,17 @@ class Tier(ABC, Generic[P]):
             self._budget.remove(pool)
             self.chore(pool.close)
 
-    async def _fill(self, start: int, slots: Slots, fill: Fill) -> int:
+    async def _despite_a_full_disk(self, forgotten: Awaitable[None]) -> None:
+        try:
+            await forgotten
+        except sqlite3.Error as error:  # emptied slots fail their checksums
+            log.warning("dropped blocks stay in the index", tier=self.name, cause=str(error))
+
+    async def _fill(self, pool: P, start: int, slots: Slots, fill: Fill) -> int:
         if not len(slots):
             return 0
         try:
+            await self._prepare(pool, slots)
             return await fill(start, slots)
         except (OSError, sqlite3.Error, CapacityError) as error:
             log.warning("blocks not stored", tier=self.name, blocks=len(slots), cause=str(error))

@@ -52,6 +52,7 @@ class Tiers:
         self.chains: WeakSet[Chain] = WeakSet()  # those under way
         # Not during recovery, nor while a reset picks blocks out. No chain may start then.
         self.settled = asyncio.Event()
+        self._line = asyncio.Lock()
         self.read_aheads: set[asyncio.Task[None]] = set()  # those in the background
 
     @property
@@ -59,8 +60,8 @@ class Tiers:
         return self.settled.is_set() and len(self.read_aheads) < _MOST_READ_AHEADS
 
     async def until_settled(self) -> None:
-        """Those who wait go on in the order in which they came."""
-        while not self.settled.is_set():
+        """All go on in the order in which they came, or a reset could miss a save that began before it."""
+        async with self._line:
             await self.settled.wait()
 
     def chain(self, keys: Keys, kinds: Kinds, labels: Labels, births: Births) -> Chain:
