@@ -52,7 +52,7 @@ def cache_of(model):
 class World:
     def __init__(self, ram_blocks, disk_blocks, peers):
         self.loop, self._keeper, self._parts = SteppedLoop(), Keeper(), ExitStack()
-        self.home = Path(self._parts.enter_context(tempfile.TemporaryDirectory()))
+        self.home = self._directory()
         self.logs = self._parts.enter_context(capture_logs())
         self.loop.set_exception_handler(lambda _, context: self.logs.append({"exc_info": context}))
         patch = self._parts.enter_context(pytest.MonkeyPatch.context())
@@ -79,11 +79,7 @@ class World:
         """After a kill, the next store finds what was there at that instant."""
         if how != "stop":
             kept = {name: _copy_of(fd) for name, fd in self._keeper.kept.items()}
-            shutil.copytree(
-                self.home,
-                snapshot := self._parts.enter_context(tempfile.TemporaryDirectory()),
-                dirs_exist_ok=True,
-            )
+            shutil.copytree(self.home, snapshot := self._directory(), dirs_exist_ok=True)
         self._stop()
         if how != "stop":
             self._drop_kept()
@@ -201,6 +197,10 @@ class World:
 
     def count(self, blocks, tokens):
         pass
+
+    def _directory(self):
+        """In memory, where a sync takes no time."""
+        return Path(self._parts.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
 
     def _start(self):
         self._resetting = 0

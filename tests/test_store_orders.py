@@ -217,6 +217,20 @@ def test_a_reset_reaches_a_block_on_disk_that_is_evicted_but_not_yet_overwritten
         assert world.store.holds(SPECS["small"].stored.identity, [b"i"]) == [False]
 
 
+def test_a_reset_waits_for_what_an_earlier_one_has_yet_to_erase():
+    with closing(World(4, 1, peers=False)) as world:
+        world.begin(world.save("small", [b"a"], None))
+        world.finish()
+        for _ in range(2):
+            world.begin(world.reset(None, None, only_images=False))
+        _, of_the_disk = world.loop.chores
+        world.loop.settle()
+        while of_the_disk.queue:
+            of_the_disk.step()
+            world.loop.settle()
+        assert not any(reset.done() for reset in world.requests)
+
+
 class InjectedError(TransferError):
     pass
 

@@ -34,6 +34,7 @@ class Resets:
             await asyncio.gather(*[tier.retire(pool) for tier, pool in chosen])
             return blocks
         finally:
+            await self._tiers.ram.chore(lambda: None)  # an earlier reset may still be erasing its pools
             await self._tiers.all[-1].chore(self.cutoffs.write)  # last, when a full disk has room again
 
     async def load_adapter(self, model: str, adapter: Adapter) -> int:
