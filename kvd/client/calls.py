@@ -23,6 +23,12 @@ def new_future() -> Future[Any]:
     return future
 
 
+def succeeded() -> Future[None]:
+    future = new_future()
+    future.set_result(None)
+    return future
+
+
 def failed(error: KvdError) -> Future[Any]:
     future = new_future()
     future.set_exception(error)

@@ -114,7 +114,7 @@ class Core:
 
     def advance(self, handle: str, ticket: TicketDict, block_ids: Sequence[int], layers: int | None) -> None:
         blocks, layers = pack_blocks(block_ids), checked_count("layers", layers)
-        if call := self._issued.live((_parse_meeting(ticket), handle)):
+        if call := self._issued.sending((_parse_meeting(ticket), handle)):
             self._dispatch.advance(call, blocks, layers)
 
     def finished(self, ticket: TicketDict, handle: str | None = None) -> Future[None]:
