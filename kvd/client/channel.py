@@ -18,6 +18,7 @@ import zmq
 
 from kvd.client.calls import Call
 from kvd.client.connection import Connection
+from kvd.client.heartbeats import Heartbeats
 from kvd.client.tally import Tally
 from kvd.protocol import limits
 from kvd.protocol.errors import (
@@ -32,8 +33,6 @@ from kvd.protocol.messages import Abort, Advance, Free, MemoryRequest, Result, R
 from kvd.protocol.paths import Sockets
 
 _RETRY_SECONDS = 0.05
-_HEARTBEAT_SECONDS = 0.5
-_MISSED_HEARTBEATS = 4  # counted, not timed, so that a client that was itself frozen blames nobody
 
 
 class Channel:
@@ -53,7 +52,7 @@ class Channel:
         self._absence: KvdError | None = DaemonDeadError("the client is attaching")
         self._death: DaemonDeadError | None = None  # why the last daemon went, until another answers
         self.welcome: Welcome | None = None  # of the last daemon
-        self._missed = 0
+        self._heartbeats = Heartbeats()
         self._closed = False
         self._wake = os.eventfd(0, os.EFD_CLOEXEC)
         self.tried = threading.Event()  # set once the first attempt to attach is over
@@ -208,9 +207,8 @@ class Channel:
             poller.register(source, zmq.POLLIN)
         try:
             self._attach(connection)
-            next_heartbeat = time.monotonic() + _HEARTBEAT_SECONDS
             while not self._closed:
-                readable = dict(poller.poll(int(max(0, next_heartbeat - time.monotonic()) * 1000) + 1))
+                readable = dict(poller.poll(int(self._heartbeats.seconds_left * 1000) + 1))
                 if connection.output in readable:
                     for result in connection.receive_results():
                         self._complete(result)
@@ -218,10 +216,9 @@ class Channel:
                     self._complete(*connection.receive_memory())
                 if connection.health in readable:
                     connection.receive_pulse()
-                    self._missed = 0
+                    self._heartbeats.answered()
                     self._resume(connection)
-                if time.monotonic() >= next_heartbeat:
-                    next_heartbeat = time.monotonic() + _HEARTBEAT_SECONDS
+                if not self._heartbeats.seconds_left:
                     self._heartbeat(connection)
         except DaemonDeadError as error:
             self._death = error
@@ -236,7 +233,7 @@ class Channel:
 
     def _attach(self, connection: Connection) -> None:
         with self.lock:
-            self._connection, self.welcome, self._missed = connection, connection.welcome, 0
+            self._connection, self.welcome, self._heartbeats = connection, connection.welcome, Heartbeats()
             self._death = None
             calls = self._reattachments()
             self._reattaching = {call.request.id for call in calls}
@@ -248,7 +245,7 @@ class Channel:
 
     def _resume(self, connection: Connection) -> None:
         with self.lock:
-            if self._absence and not self._reattaching and self._missed <= _MISSED_HEARTBEATS:
+            if self._absence and not self._reattaching and not self._heartbeats.silent:
                 self._absence = None
                 for call in self._unsent.values():
                     call.deadline = None
@@ -257,10 +254,9 @@ class Channel:
                 self._unsent.clear()
 
     def _heartbeat(self, connection: Connection) -> None:
-        if not self._missed:  # one at a time, so that none pile up before a frozen daemon
+        if self._heartbeats.beat():
             connection.send_heartbeat()
-        self._missed += 1
-        if self._missed > _MISSED_HEARTBEATS:
+        if self._heartbeats.silent:
             with self.lock:
                 self._absence = DaemonDeadError(f"kvd in {self.sockets.directory} does not answer")
             self._fail(
