@@ -72,15 +72,22 @@ def test_questions_whose_answers_nobody_reads_hold_up_nobody(capped, bystander, 
         require_service(capped, bystander)
 
 
-def test_a_client_that_never_reads_its_results_loses_only_its_own_session(capped, bystander):
+@pytest.mark.parametrize("results", ["many", "large"])
+def test_a_client_that_never_reads_its_results_loses_only_its_own_session(capped, bystander, results):
     sockets = Sockets(capped.runtime_dir)
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as memory:
         memory.settimeout(30)
         memory.connect(str(sockets.memory))
         welcome = msgspec.msgpack.decode(memory.recv(4096), type=m.Welcome)
-        with dealer(sockets.output, welcome.token) as deaf:
-            for _ in range(5 * limits.REQUESTS_PER_CLIENT):
-                deaf.send(b"")  # each is answered with a batch
+        with dealer(sockets.output, welcome.token) as deaf, dealer(sockets.input, welcome.token) as asker:
+            if results == "many":
+                for _ in range(5 * limits.REQUESTS_PER_CLIENT):
+                    deaf.send(b"")  # each is answered with a batch
+            else:
+                deaf.send(b"")
+                assert deaf.recv() == encode([])
+                for _ in range(40_000):
+                    asker.send(encode({"type": "quoted in its error" * 210, "id": 1}))
             require_service(capped, bystander)
             goodbye = msgspec.msgpack.decode(memory.recv(4096), type=m.Goodbye)
             assert "did not read its results" in goodbye.failure.message

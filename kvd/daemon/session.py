@@ -15,6 +15,10 @@ from kvd.protocol.mailbox import Mailbox
 from kvd.protocol.messages import Result
 from kvd.store.feed import Watch
 
+# ZMQ bounds what a client leaves unread only by count. So a large batch is followed by empty ones.
+_BYTES_PER_MESSAGE = 2048
+_EMPTY_BATCH = encode([])
+
 
 class Done(NamedTuple):
     """What a request ends with."""
@@ -65,7 +69,9 @@ class Session:
     def send(self, results: list[Result]) -> None:
         if self.listening:
             try:
-                self._output.send(encode(results), to=self.token)
+                self._output.send(data := encode(results), to=self.token)
+                for _ in range(len(data) // _BYTES_PER_MESSAGE):
+                    self._output.send(_EMPTY_BATCH, to=self.token)
             except zmq.ZMQError:
                 # A result is never dropped in silence: a client that cannot take it loses its session.
                 self.listening = False
