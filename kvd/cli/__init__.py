@@ -14,7 +14,6 @@ from kvd.cli import retiring
 from kvd.cli.cases import CASES
 from kvd.cli.tunables import restart_tuned
 from kvd.protocol.errors import KvdError
-from kvd.protocol.messages import TierName
 from kvd.protocol.paths import Sockets
 
 _PROFILE_SECONDS = 30
@@ -106,13 +105,14 @@ def health(runtime_dir: Path | None, timeout: float, as_json: bool) -> None:
 @_json
 def status(runtime_dir: Path | None, timeout: float, as_json: bool) -> None:
     """Show the daemon's caches, transfers and peers."""
-    from kvd.cli.show import show_status
     from kvd.client.probe import get_status
 
     found = get_status(Sockets(runtime_dir), timeout)
     if as_json:
         _echo_json(found)
     else:
+        from kvd.cli.show import show_status
+
         show_status(found)
 
 
@@ -189,19 +189,6 @@ def stop(file: Path, runtime_dir: Path | None) -> None:
 
 
 @main.command()
-@_runtime_dir
-@click.option("--tier", type=click.Choice(["ram", "disk"]), help="Default: both.")
-@click.option("--model", help="As `kvd status` names it. Default: all.")
-def reset(runtime_dir: Path | None, tier: TierName | None, model: str | None) -> None:
-    """Empty the prefix store."""
-    from kvd.client.sync import Client
-
-    with Client(runtime_dir, wait=0) as client:
-        blocks = client.reset(tier=tier, model=model).result()
-    retiring.tell_dropped(blocks)
-
-
-@main.command()
 @click.argument("trace", type=click.Path(path_type=Path))
 @click.argument("more_sizes", nargs=-1, metavar="[SIZE]...")
 @click.option(
@@ -275,5 +262,5 @@ def demo(model: str, tokens: int) -> None:
     run_demo(model, tokens)
 
 
-for _command in (retiring.reset_multimodal, retiring.load_adapter):
+for _command in (retiring.reset, retiring.reset_multimodal, retiring.load_adapter):
     main.add_command(_runtime_dir(_command))
