@@ -1,5 +1,7 @@
 """Threads that copy from arena to arena. numpy and CUDA release the GIL while they copy."""
 
+import ctypes
+import os
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,6 +16,7 @@ Move = Callable[[], None]
 
 _HOST_SLICE_BYTES = 1 << 20, 8 << 20  # the least and the most
 _GPU_SLICE_BYTES = 16 << 20, 64 << 20
+_give_way = ctypes.CDLL(None).sched_yield  # `os.sched_yield` keeps the GIL before Python 3.12
 
 
 def copy(source: End, target: End) -> None:
@@ -29,6 +32,7 @@ def copy(source: End, target: End) -> None:
 class Movers:
     def __init__(self, threads: int, name: str = "mover") -> None:
         self._queue: SliceQueue[Move] = SliceQueue()
+        self._fill_all_cores = threads >= len(os.sched_getaffinity(0))
         self._threads = [
             threading.Thread(target=self._work, name=f"{name}-{n}", daemon=True) for n in range(threads)
         ]
@@ -40,9 +44,10 @@ class Movers:
         return self._queue.depth
 
     def slice_bytes(self, total: int, *, on_host: bool = True) -> int:
-        """Enough slices to occupy every thread, none so long that an urgent transfer waits for it."""
+        """Enough slices to occupy the idle threads, none so long that an urgent transfer waits for it."""
         least, most = _HOST_SLICE_BYTES if on_host else _GPU_SLICE_BYTES
-        return min(max(total // len(self._threads), least), most)
+        free_threads = 1 if self.depth else len(self._threads)
+        return min(max(total // free_threads, least), most)
 
     async def copy(self, pairs: list[tuple[End, End]], priority: int) -> None:
         """Each pair is a source and a target of one shape."""
@@ -72,3 +77,5 @@ class Movers:
                 self._queue.done(job, error)
             else:
                 self._queue.done(job)
+            if self._fill_all_cores and self.depth:
+                _give_way()  # or each thread on an urgent request's way may wait some milliseconds for a core
