@@ -44,10 +44,9 @@ class Movers:
         return self._queue.depth
 
     def slice_bytes(self, total: int, *, on_host: bool = True) -> int:
-        """Enough slices to occupy the idle threads, none so long that an urgent transfer waits for it."""
+        """Enough slices to occupy every thread, none so long that an urgent transfer waits for it."""
         least, most = _HOST_SLICE_BYTES if on_host else _GPU_SLICE_BYTES
-        free_threads = 1 if self.depth else len(self._threads)
-        return min(max(total // free_threads, least), most)
+        return min(max(total // len(self._threads), least), most)
 
     async def copy(self, pairs: list[tuple[End, End]], priority: int) -> None:
         """Each pair is a source and a target of one shape."""
