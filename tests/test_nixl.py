@@ -137,6 +137,21 @@ def test_a_parked_offer_is_read_and_no_arena_stays_registered(allocate, key_file
             eventually(lambda: not mapped())
 
 
+def test_an_idle_link_lets_its_buffers_go_and_makes_new_ones(allocate, hasty):
+    def buffers(node):
+        return [part for one in processes(node) for part in one.memory_maps() if "kvd-buffer" in part.path]
+
+    def pull(story):
+        receiver.pull(offered(sender, [1, 2], story), [3, 4]).result()
+        return holds(receiver, [3, 4], story)
+
+    sender, receiver = linked(allocate, hasty, LAYOUT)  # whose runs are short
+    assert pull("a") and buffers(hasty.sender) and buffers(hasty.receiver)
+    link = processes(hasty.sender)
+    eventually(lambda: not buffers(hasty.sender) and not buffers(hasty.receiver))
+    assert pull("b") and processes(hasty.sender) == link
+
+
 def test_a_lease_that_ends_before_the_confirmation_fails_the_pull(allocate, key_file):
     with pair(key_file, {"lease": 1, "park_after": 3600}, timeout=30) as nodes:
         sender, receiver = linked(allocate, nodes)

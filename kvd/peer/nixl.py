@@ -18,13 +18,12 @@ import msgspec
 import numpy as np
 
 from kvd.memory.arena import Arena
-from kvd.memory.host import SparseArena
 from kvd.memory.movers import copy
 from kvd.memory.plan import End, Order, runs
-from kvd.memory.staging import own_stage
 from kvd.peer.agent import Agent, Runs, gpu_of, touching
 from kvd.peer.deputy import LARGEST_MESSAGE, Deputy
-from kvd.peer.wire import SHORTEST_RUN, Wire, run_length
+from kvd.peer.exposure import Exposure
+from kvd.peer.wire import Wire
 from kvd.protocol.codec import Decoder
 
 _RELEASE_EVERY_MILLISECONDS = 500
@@ -41,11 +40,11 @@ class Done(msgspec.Struct, frozen=True, tag=True):
     """From the receiver: it has read. From the sender: the lease stood."""
 
 
-class _Answer(msgspec.Struct):
-    type: str = ""  # a refusal has none
+class _Kind(msgspec.Struct):
+    type: str | None = None
 
 
-_decode_answer, _decode_location = Decoder[_Answer](_Answer), Decoder[Location](Location)
+_decode_kind, _decode_location = Decoder[_Kind](_Kind), Decoder[Location](Location)
 
 
 class Nixl:
@@ -58,6 +57,7 @@ class Nixl:
         self._timeout = timeout
         self._agent: Agent | None = None
         self._deputy: Deputy | None = None
+        self._exposure = Exposure(idle_seconds=timeout)
         self._lane = select.poll()
         self._lane.register(wire.connection, select.POLLIN)
 
@@ -73,38 +73,39 @@ class Nixl:
                 return
 
     def send(self, source: End, order: Order, require_lease: Callable[[], None]) -> None:
-        if (exposed := _exposed(source, order)) is not source:
-            copy(source, exposed)
-        with touching(exposed.arena), self._closing_on_error():
-            agent = self._server_of(exposed.arena)
-            addresses, length, gpu = _registered(agent, exposed, order)
-            self._wire.send_message(Location(addresses.astype("<i8").tobytes(), length, gpu, agent.news()))
-            if not self._lane.poll(self._timeout * 1000):
-                raise TimeoutError("the receiver stalled for longer than peer.timeout")
-            if _decode_answer(self._next_message()).type != Done.__name__:
-                raise ConnectionError("the receiver did not end its READ")
+        with self._exposure.of(source, order) as exposed:
+            if exposed is not source:
+                copy(source, exposed)
+            with touching(exposed.arena), self._ending_access_on_error():
+                self._await_read(exposed, order)
         require_lease()
         self._wire.send_message(Done())
 
     def receive(self, target: End) -> bytes | None:
-        if not _decode_answer(message := self._next_message()).type:
+        if _kind_of(message := self._next_message()) is None:
             return message
-        exposed = _exposed(target, target.order)
-        with touching(exposed.arena), self._closing_on_error():
-            agent = self._agent = self._agent or Agent(serving=False)
-            self._read(agent, _decode_location(message), _registered(agent, exposed, target.order))
-        self._wire.send_message(Done())
-        if _decode_answer(message := self._next_message()).type != Done.__name__:
-            return message
-        if exposed is not target:
-            copy(exposed, target)
+        with self._exposure.of(target, target.order) as exposed:
+            with touching(exposed.arena), self._ending_access_on_error():
+                self._read(_decode_location(message), exposed, target.order)
+            self._wire.send_message(Done())
+            if _kind_of(message := self._next_message()) != Done.__name__:
+                return message
+            if exposed is not target:
+                copy(exposed, target)
         return None
 
     def close(self) -> None:
-        if self._deputy:
-            self._deputy.close()
-        if self._agent:
-            self._agent.close()
+        self._end_access()
+        self._exposure.close()
+
+    def _await_read(self, source: End, order: Order) -> None:
+        agent = self._server_of(source.arena)
+        addresses, length, gpu = _registered(agent, source, order)
+        self._wire.send_message(Location(addresses.astype("<i8").tobytes(), length, gpu, agent.news()))
+        if not self._lane.poll(self._timeout * 1000):
+            raise TimeoutError("the receiver stalled for longer than peer.timeout")
+        if _kind_of(self._next_message()) != Done.__name__:
+            raise ConnectionError("the receiver did not end its READ")
 
     def _server_of(self, arena: Arena) -> Agent | Deputy:
         if arena.on_host:
@@ -113,7 +114,9 @@ class Nixl:
         self._agent = self._agent or Agent(serving=True)  # a deputy's CUDA context would take GPU memory
         return self._agent
 
-    def _read(self, agent: Agent, location: Location, local: Runs) -> None:
+    def _read(self, location: Location, target: End, order: Order) -> None:
+        agent = self._agent = self._agent or Agent(serving=False)
+        local = _registered(agent, target, order)
         remote = Runs(np.frombuffer(location.addresses, "<i8"), location.length, location.gpu)
         if len(remote.addresses) * remote.length != len(local.addresses) * local.length:
             raise ConnectionError("the sender located a slice of another size")
@@ -132,26 +135,24 @@ class Nixl:
     def _next_message(self) -> bytes:
         return self._wire.receive(most=LARGEST_MESSAGE) or b""
 
+    def _end_access(self) -> None:
+        if self._deputy:
+            self._deputy.close()
+        if self._agent:
+            self._agent.close()
+
     @contextmanager
-    def _closing_on_error(self) -> Iterator[None]:
+    def _ending_access_on_error(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            self.close()
+            self._end_access()
             raise ConnectionError(str(error)) from error
 
 
-def _exposed(end: End, order: Order) -> End:
-    """The end itself, or room for it in the thread's buffer.
-
-    Short runs would each cost a READ. The store's memory has holes, which registering would fill.
-    """
-    if run_length(end, order) >= SHORTEST_RUN and not isinstance(end.arena, SparseArena):
-        return end
-    layers, heads, _ = end.shape
-    layout = end.packed(len(end.blocks), order)
-    buffer = own_stage().buffer(Nixl, layout.nbytes)
-    return End(buffer, layout, np.arange(len(end.blocks)), (0, layers), (0, heads))
+def _kind_of(message: bytes) -> str | None:
+    """None for a refusal."""
+    return _decode_kind(message).type
 
 
 def _registered(agent: Agent | Deputy, end: End, order: Order) -> Runs:
