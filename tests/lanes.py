@@ -4,10 +4,11 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from kvd.peer.seals import Gcm
+from kvd.peer.seals import Aegis
 from kvd.peer.wire import Wire
 
-ENCRYPTED = partial(Gcm, bytes(range(16)))
+KEY = bytes(range(16))
+ENCRYPTED = partial(Aegis, KEY)
 
 
 def over_a_lane(source, target, seal=ENCRYPTED):

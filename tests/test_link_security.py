@@ -160,24 +160,40 @@ def test_a_retired_key_opens_nothing_and_ends_what_it_opened(start_node, tmp_pat
     assert new not in node.log.read_text()
 
 
-def test_a_listener_must_prove_the_key_that_it_claims(allocate, tmp_path, key_file, stack):
-    """Whoever has a retired key may know a listener's CURVE key, and lets every dialler in."""
-    write_key_file(tmp_path / "retired.key")
-    retired, port, context = Keyring(tmp_path / "retired.key").newest, free_port_pair(), zmq.Context()
+def greeted(receiver, stack, key_file, key):
+    """A pull from a listener that says it has the keys of `key_file`, proves `key`, and names no format."""
+    port, context = free_port_pair(), zmq.Context()
     stack.callback(context.destroy, linger=0)
     router = context.socket(zmq.ROUTER)
-    router.curve_secretkey, router.curve_server = retired.curve_secret, True
+    router.curve_secretkey, router.curve_server = key.curve_secret, True
     router.bind(f"tcp://127.0.0.1:{port}")
-    receiver = allocate()
     with socket.create_server(("127.0.0.1", port + 1)) as lanes:
         ticket = with_shard(own := receiver.offer([0]), boot="0" * 32, peer=f"127.0.0.1:{port}")
         pull = receiver.pull(ticket, [1])
         with lanes.accept()[0] as asking:
             _, names = opening.OPENING.unpack(asking.recv(opening.OPENING.size, socket.MSG_WAITALL))
-            asking.sendall(opening.answer(names, Keyring(key_file), retired.curve_public))
+            asking.sendall(opening.answer(names, Keyring(key_file), key.curve_public))
     dialler, data = router.recv_multipart()
     hello = msgspec.msgpack.decode(data, type=Hello)
-    router.send_multipart([dialler, encode(Reply(hello.id, proof=retired.prove(hello.challenge)))])
-    with pytest.raises(HandshakeError, match="not a kvd with this cluster key"):
-        pull.result()
+    router.send_multipart([dialler, encode(Reply(hello.id, proof=key.prove(hello.challenge)))])
+    pull.exception()
     receiver.abort(own)
+    return pull
+
+
+def test_a_listener_must_prove_the_key_that_it_claims(allocate, tmp_path, key_file, stack):
+    """Whoever has a retired key may know a listener's CURVE key, and lets every dialler in."""
+    write_key_file(retired := tmp_path / "retired.key")
+    with pytest.raises(HandshakeError, match="not a kvd with this cluster key"):
+        greeted(allocate(), stack, key_file, Keyring(retired).newest).result()
+
+
+def test_a_peer_with_the_first_format_of_records_is_told_to_upgrade(allocate, daemon, key_file, stack):
+    key, context = Keyring(key_file).newest, zmq.Context()
+    stack.callback(context.destroy, linger=0)
+    with pytest.raises(HandshakeError, match="the sender has 1, the receiver has 2; upgrade the sender"):
+        greeted(allocate(), stack, key_file, key).result()
+    terms = {"transport": "tcp", "encrypt": True}
+    hello = {"type": "Hello", "id": 1, "version": VERSION, "boot": "", "terms": terms}
+    failure = ask(dial(context, daemon, key), hello).failure
+    assert "the sender has 2, the receiver has 1; upgrade the receiver" in failure.message

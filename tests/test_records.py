@@ -2,17 +2,19 @@
 
 import itertools
 import socket
+import struct
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from nacl.bindings import crypto_aead_aegis128l_decrypt
 
 from kvd import Layout
-from kvd.peer.seals import Checksum, Gcm
+from kvd.peer.seals import Aegis, Checksum
 from kvd.peer.wire import Wire
 from tests.ends import after_copying, noise, shapes, whole, windows
-from tests.lanes import ENCRYPTED, over_a_lane
+from tests.lanes import ENCRYPTED, KEY, over_a_lane
 
 SMALL = Layout(1, 2, 1, 2, 4, "bfloat16")
 either_seal = pytest.mark.parametrize("seal", [ENCRYPTED, Checksum], ids=["encrypted", "clear"])
@@ -22,7 +24,7 @@ def records(seal, ends):
     one, other = socket.socketpair()
     with one, other:
         wire = Wire(one, seal(), seal())
-        return [wire.send_kv(end, end.order) or other.recv(4096) for end in ends]
+        return [wire.send_kv(end, end.order) or other.recv(1 << 16) for end in ends]
 
 
 def deliver(seal, data, targets):
@@ -81,16 +83,53 @@ def test_a_record_out_of_its_place_fails(seal, blocks, order):
         deliver(seal, b"".join(sent[n] for n in order), blocks)
 
 
-def test_both_ends_leave_a_key_that_has_sealed_enough(blocks):
-    def short_lived():
-        return ENCRYPTED(bytes_per_key=SMALL.block_bytes)
+@either_seal
+@pytest.mark.parametrize("heads", [(4, 5), (5, 4), (4, 4)], ids=["long to short", "short to long", "alike"])
+def test_runs_of_different_lengths_meet(seal, heads):
+    """With a head to spare, a run is a page of 48 KiB. Without, it is a block, which is more than a batch."""
+    layouts = (Layout(23, 3, count, 24, 128, "bfloat16").in_order("BLHNC") for count in heads)
+    source, target = (whole(noise(each.nbytes), each, [2, 0])._replace(heads=(0, 4)) for each in layouts)
+    expected = after_copying(source, target)
+    over_a_lane(source, target, seal)
+    assert np.array_equal(np.asarray(target.arena), expected)
 
-    sent = b"".join(records(short_lived, blocks * 2))
-    deliver(short_lived, sent, blocks * 2)
-    deliver(ENCRYPTED, sent, blocks[:1])
-    for seal, count in ((ENCRYPTED, 2), (lambda: Gcm(bytes(16)), 1)):
-        with pytest.raises(ConnectionError, match="changed on its way"):
-            deliver(seal, sent, blocks[:count])
+
+def test_a_record_is_aegis_with_its_headers_and_no_nonce_twice(blocks):
+    first, second = records(ENCRYPTED, blocks[:1] * 2)
+    kv = bytes(np.asarray(blocks[0].arena)[: SMALL.block_bytes])
+    for number, record in enumerate((first, second)):
+        assert record[:64] == struct.pack("!?Q23xII24x", True, len(kv), 1, len(kv))
+        assert crypto_aead_aegis128l_decrypt(record[64:], record[:64], number.to_bytes(16), KEY) == kv
+    with pytest.raises(ConnectionError, match="changed on its way"):
+        deliver(lambda: Aegis(bytes(16)), first, blocks[1:])
+    with pytest.raises(ConnectionError, match="key has 15 bytes"):
+        Aegis(KEY[1:])
+
+
+def test_runs_that_change_places_fail_and_leave_nothing_unchecked():
+    layout = Layout(2, 2, 1, 32, 128, "bfloat16")
+    source, target = (whole(noise(layout.nbytes), layout, [0]) for _ in range(2))
+    (record,) = records(ENCRYPTED, [source])
+    deliver(ENCRYPTED, record, [target])
+    middle = 64 + source.page_bytes + 32
+    with pytest.raises(ConnectionError, match="changed on its way"):
+        deliver(ENCRYPTED, record[:64] + record[middle:] + record[64:middle], [target])
+    assert not np.asarray(target.arena)[: source.page_bytes].any()
+
+
+@pytest.mark.parametrize(("count", "length"), [(0, 1), (1, 0), (257, 1), (2, 1 << 20), (1, (4 << 20) + 1)])
+def test_a_batch_past_its_bounds_is_refused_unread(count, length):
+    layout = Layout(1, 1, 8, 1024, 128, "bfloat16")
+    headers = struct.pack("!?Q23xII24x", True, layout.nbytes, count, length)
+    with pytest.raises(ConnectionError, match="changed on its way"):
+        deliver(ENCRYPTED, headers, [whole(noise(layout.nbytes), layout, [0])])
+
+
+@pytest.mark.parametrize("block", [-1, 1])
+def test_the_cipher_is_never_pointed_outside_an_arena(block):
+    layout = Layout(1, 1, 1, 32, 128, "bfloat16")
+    with pytest.raises(ConnectionError, match="outside its arena"):
+        records(ENCRYPTED, [whole(noise(layout.nbytes), layout, [block])])
 
 
 def test_an_error_within_a_record_ends_the_lane_instead_of_becoming_a_refusal(blocks):

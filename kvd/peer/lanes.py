@@ -45,7 +45,7 @@ class Lane:
             on_end(self, error)
 
         def run() -> None:
-            _wake_without_preempting()
+            wake_without_preempting()
             try:
                 with closing(own_stage()), closing(settings.transport(wire, settings.timeout)) as transport:
                     work(wire, transport)
@@ -65,7 +65,7 @@ class Lane:
         self._thread.join()
 
 
-def _wake_without_preempting() -> None:
+def wake_without_preempting() -> None:
     """Or a lane that wakes takes the core from one that holds the GIL. A sandbox's refusal only slows."""
     with suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

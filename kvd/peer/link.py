@@ -21,6 +21,7 @@ from kvd.memory.source import Part, reads
 from kvd.peer import opening
 from kvd.peer.lanes import Lane, Slice, fetch_slices
 from kvd.peer.messages import (
+    RECORD_FORMAT,
     UNANSWERED,
     AwaitProgress,
     Borrow,
@@ -35,6 +36,7 @@ from kvd.peer.messages import (
     Post,
     Renew,
     Reply,
+    require_same_records,
 )
 from kvd.peer.seals import seal_for
 from kvd.peer.settings import PeerSettings, prepare_control
@@ -95,12 +97,9 @@ class Link:
         return not self._waiting and not self._claims
 
     async def open(self, boot: str | None) -> None:
-        settings, challenge = self._settings, secrets.token_bytes(32)
+        settings = self._settings
         try:
-            greeting = await self._ask(lambda id: Hello(id, VERSION, boot or "", settings.terms, challenge))
-            if not hmac.compare_digest(greeting.proof, self.key.prove(challenge)):
-                raise HandshakeError(f"{self.address} is not a kvd with this cluster key")
-            self.boot = boot or greeting.boot
+            await self._greet(boot or "")
             async with asyncio.timeout(settings.timeout):
                 for _ in range(min(settings.lanes, settings.transport.most_lanes)):
                     await self._open_lane()
@@ -136,8 +135,8 @@ class Link:
 
     async def claim(self, claim: Claim) -> Grant:
         self._claims.add(claim.token)
-        grant = (await self._ask(lambda id: ClaimOffer(id, claim))).grant
-        assert grant, "a claim is granted or fails"
+        if not (grant := (await self._ask(lambda id: ClaimOffer(id, claim))).grant):
+            raise TransferError(f"the peer at {self.address} neither granted nor refused a claim")
         return grant
 
     async def fetch(self, parts: list[Part], priority: int) -> None:
@@ -217,6 +216,14 @@ class Link:
             self.close(TransferError(f"cannot connect to the peer at {self.address}"))
         else:
             self.close(TransferError(f"the peer at {self.address} closed the connection"))
+
+    async def _greet(self, boot: str) -> None:
+        terms, challenge = self._settings.terms, secrets.token_bytes(32)
+        greeting = await self._ask(lambda id: Hello(id, VERSION, boot, terms, challenge, RECORD_FORMAT))
+        if not hmac.compare_digest(greeting.proof, self.key.prove(challenge)):
+            raise HandshakeError(f"{self.address} is not a kvd with this cluster key")
+        require_same_records(sender=greeting.record_format, receiver=RECORD_FORMAT)
+        self.boot = boot or greeting.boot
 
     async def _open_lane(self) -> None:
         lane_pass = (await self._ask(OpenLane)).lane_pass

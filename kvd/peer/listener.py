@@ -15,6 +15,7 @@ from kvd.memory.source import Source
 from kvd.peer.keys import REREAD_SECONDS, ClusterKey
 from kvd.peer.lane_port import LanePort
 from kvd.peer.messages import (
+    RECORD_FORMAT,
     UNANSWERED,
     AwaitProgress,
     Borrow,
@@ -30,6 +31,7 @@ from kvd.peer.messages import (
     Renew,
     Reply,
     SlowRequest,
+    require_same_records,
 )
 from kvd.peer.settings import PeerSettings, prepare_control
 from kvd.protocol import limits
@@ -178,11 +180,13 @@ class Listener:
             case Hello():
                 require_same_version(sender=VERSION, receiver=request.version)
                 self._settings.terms.require_of(request.terms)
+                require_same_records(sender=RECORD_FORMAT, receiver=request.record_format)
                 if request.boot not in ("", self._offers.boot):
                     raise TicketError(
                         f"the ticket is from an earlier boot of the daemon at {self._settings.advertise}"
                     )
-                return Reply(request.id, boot=self._offers.boot, proof=key.prove(request.challenge))
+                proof = key.prove(request.challenge)
+                return Reply(request.id, boot=self._offers.boot, proof=proof, record_format=RECORD_FORMAT)
             case OpenLane():
                 return Reply(request.id, lane_pass=self._lane_port.issue_pass(key))
             case ClaimOffer():

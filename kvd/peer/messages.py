@@ -14,6 +14,7 @@ from kvd.protocol.ticket import Ticket, TransferId
 
 TransportName = Literal["tcp", "nixl"]
 PASSWORD_BYTES = 32
+RECORD_FORMAT = 2  # of the lanes. The daemons that had the first did not name it.
 
 # The control link
 
@@ -33,6 +34,15 @@ class Terms(msgspec.Struct, frozen=True):
                 raise HandshakeError(f"peer.{key} differs: the sender has {ours}, the receiver has {theirs}")
 
 
+def require_same_records(*, sender: int, receiver: int) -> None:
+    if sender != receiver:
+        older = "sender" if sender < receiver else "receiver"
+        raise HandshakeError(
+            f"the lanes' format differs: the sender has {sender}, the receiver has {receiver}; "
+            f"upgrade the {older}'s kvd"
+        )
+
+
 class LanePass(msgspec.Struct, frozen=True):
     """Opens one lane, once. All of it is random."""
 
@@ -48,6 +58,7 @@ class Hello(Numbered, frozen=True):
     boot: str  # the one that the dialler's ticket names, or empty if any will do
     terms: Terms | None = None
     challenge: bytes = b""  # for the listener to sign with the link's cluster key
+    record_format: int = 1
 
 
 class OpenLane(Numbered, frozen=True):
@@ -114,6 +125,7 @@ class Reply(Numbered, frozen=True, omit_defaults=True):
     progress: list[Progress] = msgspec.field(default_factory=list)
     ticket: Ticket | None = None
     proof: bytes = b""
+    record_format: int = 1
     lane_pass: LanePass | None = None
     loan: Loan | None = None
 

@@ -1,122 +1,157 @@
-"""What guards the records of one direction of one lane: AES-GCM, or in the clear a checksum.
+"""What guards the records of one direction of one lane: AEGIS-128L (RFC 10032), or in the clear a checksum.
 
-A record's number is its nonce and its header is associated data, so a record that was changed, replayed or
-moved has the wrong tag. The body goes through in batches that stay in the processor's cache. It is in place
-before its tag is checked, and counts as delivered only afterwards.
+Both cover a record's header and its place on the lane, so one that was changed, replayed or moved is refused.
+The body goes through in batches that stay in the processor's cache. It is written before it is checked, and
+counts as delivered only afterwards.
 """
 
 import hmac
 import itertools
-from collections.abc import Callable
-from typing import Protocol
+import mmap
+import struct
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol
 
-import numpy as np
 import xxhash
-from cryptography.exceptions import InvalidTag
-from cryptography.hazmat.primitives import hashes
-from cryptography.hazmat.primitives.ciphers import AEADCipherContext, Cipher, algorithms, modes
-from cryptography.hazmat.primitives.kdf.hkdf import HKDFExpand
+from nacl import bindings  # which starts libsodium
+from nacl._sodium import ffi, lib  # type: ignore[import-not-found]
 
-Batch = list[memoryview]  # at most BATCH_BYTES together
-Move = Callable[[Batch], None]  # sends all of a batch, or fills it
+from kvd.peer.stream import ALIGNMENT, Stream
 
-BATCH_BYTES = 1 << 20
-KEY_BYTES = TAG_BYTES = 16
-_BYTES_PER_KEY = 64 << 30  # well within what TLS 1.3 allows one key (RFC 8446, 5.5)
+BATCH_BYTES, BATCH_RUNS = 1 << 20, 256  # at most
+KEY_BYTES = bindings.crypto_aead_aegis128l_KEYBYTES
+_NONCE_BYTES, _TAG_BYTES = bindings.crypto_aead_aegis128l_NPUBBYTES, bindings.crypto_aead_aegis128l_ABYTES
+_BATCH_HEADER = struct.Struct("!II24x")  # how many runs follow, and the length of each without its tag
+_CHANGED = "a record was changed on its way"
+# libsodium's own functions, since PyNaCl's wrappers take only bytes and return a copy. They release the GIL.
+_encrypt, _decrypt, _NULL = lib.crypto_aead_aegis128l_encrypt, lib.crypto_aead_aegis128l_decrypt, ffi.NULL
+
+
+class Batch(NamedTuple):
+    """Equally long runs of some memory."""
+
+    memory: memoryview
+    offsets: list[int]
+    length: int
+
+    def views(self) -> list[memoryview]:
+        memory, offsets, length = self
+        return [memory[offset : offset + length] for offset in offsets]
+
+
+Move = Callable[[Batch], None]  # sends a batch, or fills it
+Body = Callable[[Move], None]  # has each of its batches moved, in order
 
 
 class Seal(Protocol):
-    most_runs: int  # in a batch
+    shortest_run: int  # below which a call for each run costs more than a copy through the stage
 
-    def begin(self, header: bytes, *, sending: bool) -> None:
-        """Start the next record."""
+    def send(self, stream: Stream, header: bytes, body: Body) -> None: ...
 
-    def send(self, batch: Batch, transmit: Move) -> None: ...
-
-    def tag(self) -> bytes:
-        """End a record that is sent."""
-
-    def receive(self, batch: Batch, fill: Move) -> None: ...
-
-    def matches(self, tag: bytes) -> bool:
-        """End a record that is received."""
+    def receive(self, stream: Stream, header: bytes, body: Body, nbytes: int) -> None:
+        """Fill the body's `nbytes`, or raise ConnectionError."""
 
 
 class Checksum:
-    """Against accidents only: whoever changes a record on purpose can change its tag too."""
+    """Against accidents only: whoever changes a record on purpose can change its checksum too."""
 
-    most_runs = 256
+    shortest_run = 4 << 10
 
     def __init__(self) -> None:
         self._numbers = itertools.count()
 
-    def begin(self, header: bytes, *, sending: bool) -> None:
-        self._hash = xxhash.xxh3_128(next(self._numbers).to_bytes(8) + header)
+    def send(self, stream: Stream, header: bytes, body: Body) -> None:
+        stream.send([memoryview(self._move_and_sum(header, body, stream.send_more))])
 
-    def send(self, batch: Batch, transmit: Move) -> None:
-        self.receive(batch, transmit)
+    def receive(self, stream: Stream, header: bytes, body: Body, nbytes: int) -> None:
+        checksum = self._move_and_sum(header, body, stream.fill)
+        if not hmac.compare_digest(stream.receive(len(checksum)), checksum):
+            raise ConnectionError(_CHANGED)
 
-    def tag(self) -> bytes:
-        return self._hash.digest()
+    def _move_and_sum(self, header: bytes, body: Body, move: Callable[[list[memoryview]], None]) -> bytes:
+        checksum = xxhash.xxh3_128(next(self._numbers).to_bytes(8) + header)
 
-    def receive(self, batch: Batch, fill: Move) -> None:
-        fill(batch)  # first, so that the kernel's copy has brought the bytes into the cache
-        update = self._hash.update
-        for run in batch:
-            update(run)
+        def add(batch: Batch) -> None:
+            move(runs := batch.views())  # first, so that the kernel's copy brings the bytes into the cache
+            for run in runs:
+                checksum.update(run)
 
-    def matches(self, tag: bytes) -> bool:
-        return hmac.compare_digest(tag, self.tag())
+        body(add)
+        return checksum.digest().ljust(ALIGNMENT, b"\0")
 
 
-class Gcm:
-    """The cipher is the only copy between an arena and the socket's buffer."""
+class Aegis:
+    """Each of the sender's runs has a tag of its own, and its number on the lane as its nonce.
 
-    most_runs = 64  # short runs are slow to seal, and the other end is waiting for them
+    So the cipher is the only copy between an arena and the socket's buffer, unless the receiver's runs are
+    cut elsewhere. Its loops work on addresses: a view and a call more for each run would cost a tenth.
+    """
 
-    def __init__(self, key: bytes, bytes_per_key: int = _BYTES_PER_KEY) -> None:
+    shortest_run = 16 << 10
+
+    def __init__(self, key: bytes) -> None:
+        if len(key) != KEY_BYTES:  # libsodium takes only its address
+            raise ConnectionError(f"a lane's key has {len(key)} bytes")
         self._key = key
-        self._bytes_per_key = self._bytes_left = bytes_per_key
-        self._numbers = itertools.count()
-        self._buffer = np.empty(BATCH_BYTES, np.uint8).data  # which takes memory only as far as it is used
+        self._nonces = (number.to_bytes(_NONCE_BYTES) for number in itertools.count())
+        # A mapping is aligned, and takes memory only as far as it is used.
+        self._buffer = memoryview(mmap.mmap(-1, BATCH_BYTES + BATCH_RUNS * _TAG_BYTES, mmap.MAP_PRIVATE))
 
-    def begin(self, header: bytes, *, sending: bool) -> None:
-        if self._bytes_left <= 0:  # both ends count alike, so this needs no message
-            self._key = HKDFExpand(hashes.SHA256(), KEY_BYTES, b"kvd next key").derive(self._key)
-            self._bytes_left = self._bytes_per_key
-        cipher = Cipher(algorithms.AES(self._key), modes.GCM(next(self._numbers).to_bytes(12)))
-        if sending:
-            self._encryptor = cipher.encryptor()
-        else:
-            self._decryptor = cipher.decryptor()
-        context: AEADCipherContext = self._encryptor if sending else self._decryptor
-        context.authenticate_additional_data(header)
+    def send(self, stream: Stream, header: bytes, body: Body) -> None:
+        buffer, key = ffi.from_buffer(self._buffer), self._key
 
-    def send(self, batch: Batch, transmit: Move) -> None:
-        buffer, encrypt, done = self._buffer, self._encryptor.update_into, 0
-        for run in batch:
-            done += encrypt(run, buffer[done:])
-        self._bytes_left -= done
-        transmit([buffer[:done]])
+        def encrypt(batch: Batch) -> None:
+            memory, length, end = ffi.from_buffer(batch.memory), batch.length, 0
+            headers = header + (batch_header := _BATCH_HEADER.pack(len(batch.offsets), length))
+            for offset in batch.offsets:
+                nonce = next(self._nonces)
+                _encrypt(
+                    buffer + end, _NULL, memory + offset, length, headers, len(headers), _NULL, nonce, key
+                )
+                end += length + _TAG_BYTES
+            stream.send([memoryview(batch_header), self._buffer[:end]])
 
-    def tag(self) -> bytes:
-        self._encryptor.finalize()
-        return self._encryptor.tag
+        body(encrypt)
 
-    def receive(self, batch: Batch, fill: Move) -> None:
-        fill([self._buffer[: sum(map(len, batch))]])
-        buffer, decrypt, done = self._buffer, self._decryptor.update_into, 0
-        for run in batch:
-            done += decrypt(buffer[done : done + len(run)], run)
-        self._bytes_left -= done
+    def receive(self, stream: Stream, header: bytes, body: Body, nbytes: int) -> None:
+        buffer, key = ffi.from_buffer(self._buffer), self._key
+        arrivals = self._arrivals(stream, header, nbytes)
+        surplus = memoryview(b"")  # of a run of the sender's that did not fit, and was opened in the buffer
 
-    def matches(self, tag: bytes) -> bool:
-        try:
-            self._decryptor.finalize_with_tag(tag)
-        except InvalidTag:
-            return False
-        return True
+        def decrypt(batch: Batch) -> None:
+            nonlocal surplus
+            memory = ffi.from_buffer(batch.memory)
+            for offset in batch.offsets:
+                stop = offset + batch.length
+                while offset < stop:
+                    if surplus:
+                        taken, surplus = surplus[: stop - offset], surplus[stop - offset :]
+                        batch.memory[offset : offset + len(taken)] = taken
+                        offset += len(taken)
+                        continue
+                    start, length, headers = next(arrivals)
+                    sealed, size, nonce = buffer + start, length + _TAG_BYTES, next(self._nonces)
+                    if offset + length <= stop:
+                        into, offset = memory + offset, offset + length
+                    else:
+                        into, surplus = sealed, self._buffer[start : start + length]
+                    if _decrypt(into, _NULL, _NULL, sealed, size, headers, len(headers), nonce, key):
+                        raise ConnectionError(_CHANGED)  # libsodium has wiped what it wrote
+
+        body(decrypt)
+
+    def _arrivals(self, stream: Stream, header: bytes, nbytes: int) -> Iterator[tuple[int, int, bytes]]:
+        """For each of the sender's runs: its start in the buffer, its length, and its associated data."""
+        while True:
+            count, length = _BATCH_HEADER.unpack(batch_header := stream.receive(_BATCH_HEADER.size))
+            if not (0 < count * length <= min(nbytes, BATCH_BYTES) and count <= BATCH_RUNS):
+                raise ConnectionError(_CHANGED)
+            nbytes -= count * length
+            step, headers = length + _TAG_BYTES, header + batch_header
+            stream.fill([self._buffer[: count * step]])
+            for start in range(0, count * step, step):
+                yield start, length, headers
 
 
 def seal_for(key: bytes | None) -> Seal:
-    return Checksum() if key is None else Gcm(key)
+    return Checksum() if key is None else Aegis(key)

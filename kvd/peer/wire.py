@@ -1,25 +1,26 @@
-"""What travels on an open lane: records, each a header, a body of KV or of one message, and a tag.
+"""What travels on an open lane: records, each a header and a sealed body of KV or of one message.
 
 Long runs in host memory are sealed and opened where they lie. Short ones, and a GPU's, pass through the
-thread's stage. The bytes on the lane are the same, so each end chooses for itself.
+thread's stage. Each end chooses for itself.
 """
 
 import socket
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from kvd.memory.plan import End, Order, runs
 from kvd.memory.staging import Piece, own_stage
-from kvd.peer.seals import BATCH_BYTES, TAG_BYTES, Batch, Move, Seal
+from kvd.peer.seals import BATCH_BYTES, BATCH_RUNS, Batch, Body, Move, Seal
+from kvd.peer.stream import ALIGNMENT, Stream
 from kvd.protocol import limits
 from kvd.protocol.codec import encode
-from kvd.protocol.errors import KvdError
+from kvd.protocol.errors import InvalidRequestError, KvdError
 
-_HEADER = struct.Struct("!?Q")  # whether KV follows rather than a message, and how many bytes
-_MORE, _WAITALL = int(socket.MSG_MORE), int(socket.MSG_WAITALL)
-SHORTEST_RUN = 4 << 10  # below which a call for each run costs more than a copy through the stage
+_HEADER = struct.Struct("!?Q23x")  # whether KV follows rather than a message, and how many bytes
+_Staging = Callable[[End, Order, Callable[[Piece], None]], None]
 
 
 class Wire:
@@ -27,102 +28,63 @@ class Wire:
 
     def __init__(self, connection: socket.socket, outgoing: Seal, incoming: Seal) -> None:
         self.connection = connection
+        self._stream = Stream(connection)
         self._outgoing, self._incoming = outgoing, incoming
 
     def send_message(self, message: object) -> None:
-        data = memoryview(encode(message))
-        record = bytearray(_HEADER.pack(False, len(data)))
-        self._outgoing.begin(bytes(record), sending=True)
-        for batch in _batches(data, [0], len(data)):
-            self._outgoing.send(batch, lambda sealed: record.extend(b"".join(sealed)))
-        self.connection.sendall(record + self._outgoing.tag())
+        data = encode(message)
+        padded = memoryview(data + bytes(-len(data) % ALIGNMENT))
+        self._send(_HEADER.pack(False, len(data)), partial(_move_whole, padded))
 
     def send_kv(self, source: End, order: Order) -> None:
-        header = _HEADER.pack(True, source.nbytes)
-        self._outgoing.begin(header, sending=True)
-        self.connection.sendall(header, _MORE)
         try:
-            _in_batches(source, order, self._outgoing.most_runs, own_stage().read, self._send)
+            body = _body(source, order, self._outgoing, own_stage().read)
+            self._send(_HEADER.pack(True, source.nbytes), body)
         except KvdError as error:  # a refusal sent now would be taken for KV, so the lane must end
             raise ConnectionError(f"a record broke off: {error}") from error
-        self.connection.sendall(self._outgoing.tag())
 
     def receive(self, target: End | None = None, most: int = limits.SMALL_MESSAGE_BYTES) -> bytes | None:
         """The next record: a message of up to `most` bytes is returned, KV goes into `target`."""
-        header = self._receive_exactly(_HEADER.size)
+        header = self._stream.receive(_HEADER.size)
         is_kv, nbytes = _HEADER.unpack(header)
-        self._incoming.begin(header, sending=False)
-        message = None
         if is_kv and target is not None and nbytes == target.nbytes:
-            _in_batches(target, target.order, self._incoming.most_runs, own_stage().write, self._receive)
-        elif not is_kv and 0 < nbytes <= most:
-            message = memoryview(bytearray(nbytes))
-            for batch in _batches(message, [0], nbytes):
-                self._receive(batch)
-        else:
+            body = _body(target, target.order, self._incoming, own_stage().write)
+            self._incoming.receive(self._stream, header, body, nbytes)
+            return None
+        if is_kv or not 0 < nbytes <= most:
             raise ConnectionError(f"an unexpected record of {nbytes} bytes")
-        if not self._incoming.matches(self._receive_exactly(TAG_BYTES)):
-            raise ConnectionError("a record was changed on its way")
-        return None if message is None else bytes(message)
+        padded = memoryview(bytearray(nbytes + -nbytes % ALIGNMENT))
+        self._incoming.receive(self._stream, header, partial(_move_whole, padded), len(padded))
+        return bytes(padded[:nbytes])
 
-    def _send(self, batch: Batch) -> None:
-        self._outgoing.send(batch, self._transmit)
-
-    def _transmit(self, unsent: Batch) -> None:
-        while unsent:
-            unsent = _after(unsent, self.connection.sendmsg(unsent, (), _MORE))
-
-    def _receive(self, batch: Batch) -> None:
-        self._incoming.receive(batch, self._fill)
-
-    def _receive_exactly(self, nbytes: int) -> bytes:
-        self._fill([data := memoryview(bytearray(nbytes))])
-        return bytes(data)
-
-    def _fill(self, unfilled: Batch) -> None:
-        while unfilled:
-            if not (count := self.connection.recvmsg_into(unfilled, 0, _WAITALL)[0]):
-                raise ConnectionError("the lane was closed")
-            unfilled = _after(unfilled, count)
-
-
-def _in_batches(
-    end: End,
-    order: Order,
-    most_runs: int,
-    stage: Callable[[End, Order, Callable[[Piece], None]], None],
-    move: Move,
-) -> None:
-    def move_runs(memory: memoryview, offsets: list[int], length: int) -> None:
-        for batch in _batches(memory.cast("B"), offsets, length, most_runs):
-            move(batch)
-
-    if end.arena.on_host and run_length(end, order) >= SHORTEST_RUN:
-        offsets, length = runs(end, order)
-        move_runs(np.asarray(end.arena).data, offsets.tolist(), length)
-    else:
-        stage(end, order, lambda piece: move_runs(piece.data, [0], piece.staged.nbytes))
+    def _send(self, header: bytes, body: Body) -> None:
+        self._stream.send_more([memoryview(header)])
+        self._outgoing.send(self._stream, header, body)
 
 
 def run_length(end: End, order: Order) -> int:
     return runs(end.part(0, 0), order)[1]
 
 
-def _batches(memory: memoryview, offsets: list[int], length: int, most_runs: int = 1) -> Iterator[Batch]:
-    if each := min(BATCH_BYTES // length, most_runs):
+def _body(end: End, order: Order, seal: Seal, staging: _Staging) -> Body:
+    if end.arena.on_host and run_length(end, order) >= seal.shortest_run:
+        offsets, length = runs(end, order)
+        memory = np.asarray(end.arena).data.cast("B")
+        if offsets.min() < 0 or offsets.max() + length > len(memory):  # the cipher checks no bounds
+            raise InvalidRequestError("a slice lies outside its arena")
+        return partial(_move_runs, memory, offsets.tolist(), length)
+    return lambda move: staging(end, order, lambda piece: _move_whole(piece.data.cast("B"), move))
+
+
+def _move_runs(memory: memoryview, offsets: list[int], length: int, move: Move) -> None:
+    if each := min(BATCH_BYTES // length, BATCH_RUNS):
         for first in range(0, len(offsets), each):
-            yield [memory[offset : offset + length] for offset in offsets[first : first + each]]
+            move(Batch(memory, offsets[first : first + each], length))
     else:
         for offset in offsets:
-            for start in range(offset, offset + length, BATCH_BYTES):
-                yield [memory[start : min(start + BATCH_BYTES, offset + length)]]
+            _move_whole(memory[offset : offset + length], move)
 
 
-def _after(batch: Batch, nbytes: int) -> Batch:
-    if nbytes == sum(map(len, batch)):
-        return []
-    whole = 0
-    while nbytes >= len(batch[whole]):
-        nbytes -= len(batch[whole])
-        whole += 1
-    return [batch[whole][nbytes:], *batch[whole + 1 :]]
+def _move_whole(run: memoryview, move: Move) -> None:
+    for start in range(0, len(run), BATCH_BYTES):
+        move(Batch(run, [start], min(BATCH_BYTES, len(run) - start)))
