@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from collections import defaultdict
 from contextlib import ExitStack
 from unittest.mock import patch
 
@@ -13,7 +14,7 @@ from kvd.cli.scratch import Worker
 from kvd.cli.show import table
 from kvd.peer.transports import UCX_DEFAULTS
 from kvd.protocol.sizes import format_size
-from tests.benchmarks import ciphers, long_link
+from tests.benchmarks import chart, ciphers, long_link
 from tests.benchmarks.peers import MooncakeSide, NixlSide
 from tests.benchmarks.report import console, ms, private_memory
 
@@ -50,12 +51,13 @@ def nixl_setups(tcp, *more):
     return [(PINNED, tcp, 0, *more), (FREE, tcp, 0, *more), (FREE, tcp, 2, *more)]
 
 
-def on_one_node(cases, rounds):
+def on_one_node(cases, rounds, panels):
     shown = table("one node", "size", "kvd", "NIXL", "ratio", "daemon's own memory")
     with two_nodes() as (daemon, _):
         for case in cases:
             kvd = time_kvd(case, daemon, daemon, rounds)
             nixl = best_of(case, NixlSide, nixl_setups(False), rounds)
+            panels["One node"][case] = {"kvd": kvd, "NIXL": nixl}
             memory = format_size(private_memory(daemon))
             shown.add_row(
                 case.name, format_size(case.nbytes), ms(kvd), ms(nixl), f"{nixl / kvd:.2f}x", memory
@@ -63,7 +65,7 @@ def on_one_node(cases, rounds):
     return shown
 
 
-def over_tcp(cases, rounds):
+def over_tcp(cases, rounds, panels):
     shown = table(
         "loopback TCP", "NIXL", "Mooncake", "kvd", "ratio", "in the clear", "ratio", "daemons' memory"
     )
@@ -75,13 +77,15 @@ def over_tcp(cases, rounds):
                 best_of(case, NixlSide, nixl_setups(True), rounds),
                 best_of(case, MooncakeSide, [(PINNED,), (FREE,)], rounds),
             )
+            systems = "kvd", "kvd, encrypted", "NIXL", "Mooncake"
+            panels["Loopback TCP"][case] = dict(zip(systems, (*ours[::-1], *theirs), strict=True))
             compared = (cell for seconds in ours for cell in (ms(seconds), f"{min(theirs) / seconds:.2f}x"))
             memory = " and ".join(format_size(private_memory(daemon)) for daemon in pairs[0])
             shown.add_row(case.name, *map(ms, theirs), *compared, memory)
     return shown
 
 
-def through_nixl(cases, rounds):
+def through_nixl(cases, rounds, _):
     """kvd may only READ. NIXL alone gets the settings that kvd gives UCX; `over_tcp` has it without."""
     shown = table("through NIXL, TCP", "kvd", "NIXL's READ", "kvd takes", "NIXL's WRITE", "kvd takes")
     with patch.dict(os.environ, UCX_NET_DEVICES="lo", UCX_TLS="tcp"):
@@ -98,8 +102,8 @@ PARTS = {
     "node": on_one_node,
     "tcp": over_tcp,
     "nixl": through_nixl,
-    "ciphers": lambda _, rounds: ciphers.compare(rounds),
-    "delay": lambda _, rounds: long_link.compare(rounds),
+    "ciphers": lambda cases, rounds, _: ciphers.compare(cases, rounds),
+    "delay": lambda _cases, rounds, _: long_link.compare(rounds),
 }
 
 
@@ -107,11 +111,17 @@ PARTS = {
 @click.option("--case", "names", type=click.Choice(list(CASES)), multiple=True)
 @click.option("--part", "parts", type=click.Choice(list(PARTS)), multiple=True, help="delay needs root.")
 @click.option("--rounds", default=15)
-def main(names, parts, rounds):
+@click.option("--chart", "chart_path", type=click.Path(dir_okay=False), help="Draw the parts node and tcp.")
+def main(names, parts, rounds, chart_path):
+    if chart_path and parts and not {"node", "tcp"} & set(parts):
+        raise click.UsageError("--chart needs the part node or tcp")
     # Smallest first, so that memory that grew with the transfer would show.
     cases = sorted((CASES[name] for name in names or CASES), key=lambda case: case.nbytes)
-    tables = [PARTS[part](cases, rounds) for part in parts or PARTS]
+    panels = defaultdict(dict)
+    tables = [PARTS[part](cases, rounds, panels) for part in parts or PARTS]
     console.print(*tables, f"Medians of {rounds} rounds. Every byte of every hand-off was checked.")
+    if chart_path:
+        chart.draw(panels, chart_path)
 
 
 if __name__ == "__main__":
