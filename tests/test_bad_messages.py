@@ -17,7 +17,7 @@ from kvd.client.connection import Connection
 from kvd.peer import opening
 from kvd.peer.keys import Keyring
 from kvd.peer.messages import ClaimOffer, Hello, LaneRead, OpenLane, Reply, Terms
-from kvd.peer.seals import Gcm
+from kvd.peer.seals import Aegis
 from kvd.peer.wire import Wire
 from kvd.protocol.address import Address
 from kvd.protocol.claims import Claim, Read
@@ -194,7 +194,7 @@ def test_a_lane_gives_nothing_outside_its_claim(allocate, context, daemon, key_f
     assert ask(link, ClaimOffer(1, claim)).grant
     lane_pass = ask(link, OpenLane(2)).lane_pass
     lane, _ = open_lane(daemon, lane_pass.password)
-    wire, target = Wire(lane, *map(Gcm, lane_pass.keys)), whole(noise(LAYOUT.nbytes), LAYOUT, [0, 1])
+    wire, target = Wire(lane, *map(Aegis, lane_pass.keys)), whole(noise(LAYOUT.nbytes), LAYOUT, [0, 1])
     good = Read("token", 0, (0, 2), (0, 3), (0, 4))
 
     def read(**changes):
@@ -214,7 +214,7 @@ def test_a_lane_gives_nothing_outside_its_claim(allocate, context, daemon, key_f
         ):
             assert isinstance(read(**changes), Failure), changes
         assert read() is None
-        lane.sendall(struct.pack("!?Q", False, 2**40))
+        lane.sendall(struct.pack("!?Q23x", False, 2**40))
         assert lane.recv(1) == b""
     sender.abort(ticket)
     eventually(sender.finished(ticket).done)

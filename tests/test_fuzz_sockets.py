@@ -18,7 +18,7 @@ from kvd.memory.host import HostArena
 from kvd.memory.plan import End
 from kvd.peer import messages as peer
 from kvd.peer.keys import Keyring
-from kvd.peer.seals import Gcm
+from kvd.peer.seals import Aegis
 from kvd.peer.wire import Wire
 from kvd.protocol import inspection
 from kvd.protocol import messages as m
@@ -221,7 +221,7 @@ def lane(listener):
     daemon, _, link = listener
     lane_pass = ask(link, peer.OpenLane(1)).lane_pass
     with open_lane(daemon, lane_pass.password)[0] as connection:
-        yield Wire(connection, *map(Gcm, lane_pass.keys))
+        yield Wire(connection, *map(Aegis, lane_pass.keys))
 
 
 @seeded(200)
