@@ -56,7 +56,8 @@ def client(lone):
 
 
 def require_no_bug(failure):
-    assert not failure or failure.kind != "KvdError", failure
+    """Not by its kind, since a failure of an unknown kind that a peer left at a meeting comes back as one."""
+    assert not failure or "internal error" not in failure.message, failure
 
 
 def requests(id, ticket, meeting):
