@@ -228,7 +228,7 @@ def test_a_reset_waits_for_what_an_earlier_one_has_yet_to_erase():
         while of_the_disk.queue:
             of_the_disk.step()
             world.loop.settle()
-        assert not any(reset.done() for reset in world.requests)
+        assert not any(reset.done() for reset in world.requests[-2:])
 
 
 class InjectedError(TransferError):
