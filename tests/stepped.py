@@ -40,11 +40,11 @@ class SteppedLoop(asyncio.SelectorEventLoop):
         moves = [partial(step.set_result, None) for step in self.paused() if "moves" in threads]
         return moves + [chores.step for chores in self.chores if chores.queue and "chores" in threads]
 
-    def exhaust(self, *threads):
+    def exhaust(self, *threads, which=0):
         """The other threads stand still meanwhile."""
         self.settle()
         while steps := self.steps(threads):
-            steps[0]()
+            steps[which]()
             self.settle()
 
     def run_until(self, ended):

@@ -125,6 +125,13 @@ class StoreOrders(RuleBasedStateMachine):
         self.reset(None, None, only_images, "chores")
         self.restart(how, "end")
 
+    @rule(request=st.sampled_from([World.load, World.lend]), model=models, keys=prefixes)
+    def flood_during_a_read(self, request, model, keys):
+        self.save(model, [keys], None, "end")
+        self.read(request, model, keys, "chores")
+        self.save(model, [[b"%d/%d" % (n, k) for k in range(7)] for n in range(2)], None, "chores")
+        self.world.loop.exhaust("moves", "chores", which=-1)  # the latest first
+
     @rule(offset=st.integers(0, 16).map(lambda slot: slot * 4096))
     def damage_the_disk(self, offset):
         self.world.damage(offset)
