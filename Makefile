@@ -43,6 +43,7 @@ test-gpu: .venv/ready
 # Needs root, iperf3 and openssl, and for Mooncake the system's libibverbs, librdmacm and libnuma.
 bench: .venv-peers/ready
 	.venv-peers/bin/python -m tests.benchmarks.handoff --chart docs/handoffs.svg
+	.venv-peers/bin/python -m tests.benchmarks.node
 	.venv-peers/bin/python -m tests.benchmarks.push
 	.venv-peers/bin/python -m tests.benchmarks.broadcast
 

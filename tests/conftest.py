@@ -2,6 +2,7 @@ import os
 import re
 from contextlib import ExitStack
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -30,6 +31,13 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def device():
     return "cpu"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def state_directory(tmp_path_factory):
+    """Or the daemons of a cluster would note their resets in the machine's own."""
+    with patch.dict(os.environ, STATE_DIRECTORY=str(tmp_path_factory.mktemp("state"))):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ from tests.support import fill, holds
 
 
 def test_every_byte_is_right_under_faults():
-    command = [sys.executable, "-m", "tests.soak", "--transfers", "1200", "--faults", "3", "--seed", "17"]
+    command = [sys.executable, "-m", "tests.soak", "--transfers=1200", "--faults=3", "--parts=2", "--seed=17"]
     run = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     assert all(fault in run.stdout for fault in ("kill_daemon", "kill_worker", "cut_link"))

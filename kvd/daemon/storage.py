@@ -11,7 +11,7 @@ from kvd.memory.capacity import available_memory, total_memory
 from kvd.memory.movers import Movers
 from kvd.protocol.errors import ConfigError, InvalidRequestError
 from kvd.protocol.sizes import format_size, parse_size
-from kvd.store.disk import DiskTier
+from kvd.store.disk import DiskTier, state_directory
 from kvd.store.feed import Feed
 from kvd.store.history import History
 from kvd.store.labels import short
@@ -34,7 +34,7 @@ def open_store(config: StoreConfig, quotas: QuotasConfig, movers: Movers) -> Sto
             f"store.memory is {format_size(memory)}, "
             f"but the machine or cgroup has {format_size(room)} available"
         )
-    directory = Path(config.disk_dir) if config.disk_dir else _default_directory()
+    directory = Path(config.disk_dir) if config.disk_dir else state_directory()
     if config.disk is not None:
         disk = _size("store.disk", config.disk)
     elif config.disk_dir:
@@ -68,9 +68,3 @@ def _size(key: str, size: str | int) -> int:
         return parse_size(size)
     except InvalidRequestError as error:
         raise ConfigError(f"{key}: {error}") from None
-
-
-def _default_directory() -> Path:
-    if state := os.environ.get("STATE_DIRECTORY"):
-        return Path(state.partition(":")[0])
-    return Path("/var/lib/kvd") if os.geteuid() == 0 else Path.home() / ".local/state/kvd"

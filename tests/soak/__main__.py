@@ -125,19 +125,21 @@ def _is_idle(daemon):
 @click.command(context_settings={"show_default": True})
 @click.option("--transfers", default=200_000, type=click.IntRange(0), help="That must succeed.")
 @click.option("--faults", default=200, type=click.IntRange(0))
+@click.option("--parts", default=6, type=click.IntRange(2), help="Usage is measured after each.")
 @click.option("--seed", default=0)
-def main(transfers, faults, seed):
+def main(transfers, faults, parts, seed):
     """Run 8 workers on 2 daemons. Fails on a wrong byte, a request without exactly one end, or a leak."""
     with ExitStack() as stack:
         soak = Soak(stack, seed)
         stack.callback(soak.report)
-        soak.storm(transfers // 2, faults // 2)
-        middle = soak.calm()
-        soak.storm(transfers - transfers // 2, faults - faults // 2)
-        end = soak.calm()
+        usages = []
+        for part in range(parts):
+            soak.storm(len(range(part, transfers, parts)), len(range(part, faults, parts)))
+            usages.append(soak.calm())
         soak.end()
-    for name in middle:
-        print(f"{name}: {middle[name]} in the middle, {end[name]} at the end")
+    middle, end = usages[parts // 2 - 1], usages[-1]
+    for name in end:
+        print(f"{name}, after each part:", *(tuple(usage[name]) for usage in usages), Usage._fields)
     for name in middle:
         for what, then, now, most in zip(Usage._fields, middle[name], end[name], _MOST_GROWTH, strict=True):
             assert now - then <= most, f"{name} has grown from {then} {what} to {now}"
