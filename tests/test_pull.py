@@ -161,6 +161,8 @@ def test_a_ticket_cannot_be_cut_short_or_used_for_another_prompt(allocate, far):
         ([1, 2**32 + 2], "out of range"),
         ([1, 2**70], "out of range"),
         ([True, False], "whole numbers"),
+        (list(torch.tensor([True, False])), "whole numbers"),
+        (list(torch.tensor([[1], [2]])), "flat sequence"),
         ({1, 2}, "flat sequence"),
         ([1, 2.5], "whole numbers"),
         ([[1], [2, 3]], "flat sequence"),

@@ -47,7 +47,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: kvd
-          image: registry.example.com/kvd:0.2.0
+          image: registry.example.com/kvd:0.3.0
           command:
             - sh
             - -c

@@ -11,7 +11,7 @@ spec:
     seccompProfile: {type: RuntimeDefault}
   containers:
     - name: vllm
-      image: registry.example.com/vllm-with-kvd:0.2.0
+      image: registry.example.com/vllm-with-kvd:0.3.0
       command: [vllm, serve, Qwen/Qwen3-8B, --kv-transfer-config]
       args:
         - >-
