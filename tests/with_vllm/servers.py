@@ -19,6 +19,7 @@ from tests.support import arena_files, eventually
 
 BLOCK_SIZE = 32
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SPIN_SECONDS = 1.1  # after an engine's last step, its processes have stopped polling each other
 TOLERANCE = 2e-3  # on log-probabilities, in float32
 
 
@@ -95,6 +96,7 @@ class Engine(Server):
         pp=1,
         arguments=(),
         extra=(),
+        transfer=(),
         **env,
     ):
         env |= {
@@ -113,14 +115,15 @@ class Engine(Server):
         options += ["--block-size", str(BLOCK_SIZE), *arguments]
         if daemon:
             env["KVD_RUNTIME_DIR"] = str(daemon.runtime_dir)
-            connector = {
+            transfer = {
                 "kv_connector": "KvdConnector",
                 "kv_connector_module_path": "kvd.connector",
                 "kv_role": role,
                 "kv_load_failure_policy": policy,
                 "kv_connector_extra_config": dict(extra) | {"http_port": port},
-            }
-            options += ["--kv-transfer-config", json.dumps(connector)]
+            } | dict(transfer)
+        if transfer:
+            options += ["--kv-transfer-config", json.dumps(transfer)]
         super().__init__("vllm.entrypoints.openai.api_server", *options, port=port, **env)
 
     def prefill(self, prompt, **fields):
@@ -145,10 +148,12 @@ class Engine(Server):
     def holds_no_block(self):
         return self.metric("kv_cache_usage_perc") == 0 == self.metric("num_requests_running")
 
+    def children(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
     def pages(self, layers, page_bytes):
         """The engine's live KV cache, as [layer, block, word]."""
-        processes = psutil.Process(self.process.pid).children(recursive=True)
-        (arena,) = [file for process in processes for file in arena_files(process.pid)]
+        (arena,) = [file for process in self.children() for file in arena_files(process.pid)]
         return np.memmap(arena, np.uint32, "r+").reshape(layers, -1, page_bytes // 4)
 
 

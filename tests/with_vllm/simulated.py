@@ -37,7 +37,7 @@ from vllm.v1.worker.utils import allocate_kv_cache
 
 from kvd.connector.sections import layers_by_kind
 from tests.support import eventually
-from tests.with_vllm.stand_in import HEAD_SIZE, HEADS, LAYERS, LONGEST, VLLM_0_32, Shape, prefix_values
+from tests.with_vllm.stand_in import HEAD_SIZE, HEADS, LAYERS, VLLM_0_32, Shape, prefix_values
 
 ANSWERED, FAILED = RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_ERROR
 _suffixes = itertools.count()
@@ -71,12 +71,12 @@ def vllm_config(
     shape = shape or Shape()
     config = VllmConfig(
         model_config=ModelConfig(
-            str(model), dtype="float32", skip_tokenizer_init=True, max_model_len=LONGEST
+            str(model), dtype="float32", skip_tokenizer_init=True, max_model_len=shape.longest
         ),
         scheduler_config=SchedulerConfig(
-            max_num_seqs=4,
-            max_num_batched_tokens=96,
-            max_model_len=LONGEST,
+            max_num_seqs=shape.step_requests,
+            max_num_batched_tokens=shape.step_tokens,
+            max_model_len=shape.longest,
             is_encoder_decoder=False,
             async_scheduling=False,
         ),
@@ -87,12 +87,10 @@ def vllm_config(
         kv_events_config=KVEventsConfig(enable_kv_cache_events=True, publisher="null") if events else None,
         device_config=DeviceConfig("cpu"),
         kv_transfer_config=KVTransferConfig(
-            kv_connector="KvdConnector",
-            kv_connector_module_path="kvd.connector",
             kv_role=role,
             kv_load_failure_policy=policy,
             kv_connector_extra_config={"runtime_dir": str(runtime_dir), **extra},
-            **dict(transfer),
+            **{"kv_connector": "KvdConnector", "kv_connector_module_path": "kvd.connector"} | dict(transfer),
         ),
     )
     config.cache_config.num_gpu_blocks = shape.blocks
@@ -211,14 +209,9 @@ class SimulatedEngine:
                 self._step()
 
     def _step(self):
-        planned, runs, sampled = self.scheduler.schedule(), [], {}
+        planned = self.scheduler.schedule()
         self.loads += [load.request_id for load in planned.kv_connector_metadata.loads]
-        for id, count in planned.num_scheduled_tokens.items():
-            request = self.scheduler.requests[id]
-            self.computed[id] += count
-            values = prefix_values(request)
-            runs.append((values, count, self.scheduler.kv_cache_manager.get_block_ids(id)))
-            sampled[id] = [int(values[-1]) % 1000] if len(values) == request.num_tokens else []
+        runs, sampled = self._work_of(planned)
         output = self.aggregator.aggregate(
             [self._execute(rank, planned, runs, sampled) for rank in self.ranks]
         )
@@ -227,21 +220,36 @@ class SimulatedEngine:
             for answer in outputs.outputs:
                 self.params[answer.request_id] = json.loads(json.dumps(answer.kv_transfer_params))
 
+    def _work_of(self, planned):
+        """What each layer is to run, and the tokens that come out."""
+        runs, sampled = [], {}
+        for id, count in planned.num_scheduled_tokens.items():
+            request = self.scheduler.requests[id]
+            self.computed[id] += count
+            values = prefix_values(request)
+            runs.append((values, count, self.scheduler.kv_cache_manager.get_block_ids(id)))
+            sampled[id] = [int(values[-1]) % 1000] if len(values) == request.num_tokens else []
+        return runs, sampled
+
+    def _forward(self, rank, runs):
+        for name in sorted(rank.tensors) if runs else ():
+            for run in runs:
+                self.shape.run_layer(name, rank.tensors[name], rank.number, *run)
+            if self.shape.has_hook(name):
+                rank.connector.save_kv_layer(name, rank.tensors[name], None)
+            self.after_layer(name)
+
     def _execute(self, rank, planned, runs, sampled):
         """In the order of vLLM's model runners."""
         connector = rank.connector
         connector.bind_connector_metadata(pickle.loads(pickle.dumps(planned.kv_connector_metadata)))
         try:
-            for name in sorted(rank.tensors) if runs else ():
-                for run in runs:
-                    self.shape.run_layer(name, rank.tensors[name], rank.number, *run)
-                if self.shape.has_hook(name):
-                    connector.save_kv_layer(name, rank.tensors[name], None)
-                self.after_layer(name)
+            self._forward(rank, runs)
         finally:
             connector.start_load_kv(None)
             connector.wait_for_save()
         results = connector.get_transfer_results(planned.finished_req_ids)
+        connector.get_kv_connector_stats()
         report = pickle.loads(pickle.dumps(connector.build_connector_worker_meta()))
         connector.clear_connector_metadata()
         return ModelRunnerOutput(

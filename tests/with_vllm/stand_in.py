@@ -15,7 +15,7 @@ from vllm.v1 import kv_cache_interface as interface
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
-BLOCK, HEADS, HEAD_SIZE, WINDOW, LONGEST = 16, 2, 32, 40, 256
+BLOCK, HEADS, HEAD_SIZE, WINDOW = 16, 2, 32, 40
 LAYERS = ["layers.0", "layers.1", "layers.2"]
 VLLM_0_32 = vllm.__version__.startswith("0.32")
 _ATTENTION = {
@@ -47,6 +47,9 @@ class Shape:
     dtype: torch.dtype = torch.float32
     prefix_caching: bool = True
     hooks: bool = True  # off, as under CUDA graphs
+    longest: int = 256  # tokens of a request
+    step_tokens: int = 96
+    step_requests: int = 4
 
     @property
     def groups(self):
@@ -80,7 +83,7 @@ class Shape:
         heads = max(1, HEADS // self.tp)
         if kind == "state":
             page = self.block_size * heads * 2 * HEAD_SIZE * self.dtype.itemsize
-            size = self.block_size if self.prefix_caching else LONGEST
+            size = self.block_size if self.prefix_caching else self.longest
             fields = {
                 "block_size": size,
                 "shapes": ((5,),),
@@ -113,7 +116,7 @@ class Shape:
         if kind == "state":
             states, size = (
                 pages[:, 0, 0].view(torch.float32),
-                self.block_size if self.prefix_caching else LONGEST,
+                self.block_size if self.prefix_caching else self.longest,
             )
             before, after = (values[n - 1] * 8 + layer * HEADS + rank for n in (start, end))
             assert not start or (states[table[(start - 1) // size]] == before).all(), (
