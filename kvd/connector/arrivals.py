@@ -10,7 +10,7 @@ from vllm.v1.request import Request
 from kvd.client.sync import Client
 from kvd.connector.batch import HandoffLoad, labels_of
 from kvd.connector.cache import EngineCache
-from kvd.connector.identity import prompt_digest
+from kvd.connector.keys import prompt_digest
 from kvd.connector.options import Options
 from kvd.connector.params import Tickets, decoders_tickets, params_of
 from kvd.protocol.errors import TicketError

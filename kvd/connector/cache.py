@@ -58,6 +58,8 @@ class EngineCache:
 
     def page_ids(self, section: Section, tables: Tables, pages: range) -> list[int]:
         each, table = self.groups[section.group].block_size // section.page_tokens, tables[section.group]
+        if each == 1:
+            return [block.block_id for block in table[pages.start : pages.stop]]
         return [table[page // each].block_id * each + page % each for page in pages]
 
     @property

@@ -27,9 +27,10 @@ from kvd.connector.cache import EngineCache
 from kvd.connector.departures import Departures
 from kvd.connector.discovery import Registration
 from kvd.connector.groups import read_groups
-from kvd.connector.options import prefixes_can_be_reused, read_options, require_supported
+from kvd.connector.options import read_options
 from kvd.connector.prefixes import Prefixes
 from kvd.connector.stats import TransferMetrics, TransferStats
+from kvd.connector.support import prefixes_can_be_reused, require_supported
 from kvd.connector.worker import WorkerSide
 
 
@@ -74,10 +75,8 @@ class KvdConnector(KVConnectorBase_V1, SupportsHMA):
         return TransferMetrics(*arguments, **options)
 
     def get_kv_connector_stats(self) -> TransferStats | None:
-        stats = self.build_kv_connector_stats()
-        for operation, counted in self._client.take_counters().items():
-            stats.record(operation, counted)
-        return None if stats.is_empty() else stats
+        counters = self._client.take_counters()
+        return TransferStats.of(counters) if counters else None
 
     @property
     def has_unordered_loads(self) -> bool:
@@ -123,11 +122,13 @@ class KvdConnector(KVConnectorBase_V1, SupportsHMA):
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
-        load: HandoffLoad | StoreLoad | None = None
+        load: HandoffLoad | StoreLoad | None
         if self._arrivals.expects(request):
             load = self._arrivals.allocated(request, num_external_tokens)
-        from_store = self._prefixes.allocated(request, 0 if load else num_external_tokens)
-        if load := load or from_store:
+            self._prefixes.allocated(request, 0)  # it saves the request, whoever loads it
+        else:
+            load = self._prefixes.allocated(request, num_external_tokens)
+        if load:
             self._loads.append(load)
 
     def get_external_cache_hit_sources(self, request: Request, num_external_tokens: int) -> dict[Any, int]:

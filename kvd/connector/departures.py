@@ -14,10 +14,11 @@ from vllm.v1.request import Request, RequestStatus
 from kvd.client.sync import Client
 from kvd.connector.batch import labels_of
 from kvd.connector.cache import EngineCache
-from kvd.connector.identity import prompt_digest
-from kvd.connector.options import Options, rewrites_its_kv
+from kvd.connector.keys import prompt_digest
+from kvd.connector.options import Options
 from kvd.connector.params import meetings, named_meeting, params_of, reply_with, transfer_id_of
 from kvd.connector.pushes import Pushes
+from kvd.connector.support import rewrites_its_kv
 from kvd.protocol.errors import KvdError
 from kvd.protocol.ticket import Meeting, TicketDict
 

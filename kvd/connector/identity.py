@@ -1,44 +1,18 @@
-"""What KV bytes mean: the engine that wrote them, and the prompt that they cover."""
+"""What an engine's KV bytes mean: its weights, its model's config and its format of a page."""
 
 import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
 
-import msgspec
-import numpy as np
 import xxhash
 from vllm.config import ModelConfig, VllmConfig
-from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys
-from vllm.v1.request import Request
 
 from kvd.protocol.errors import ConfigError
 
 _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors"}
 _NOT_OF_THE_MODEL = {"_name_or_path", "_commit_hash", "transformers_version"}
 _LONGEST_VALUE = 120
-
-
-def prompt_digest(request: Request, tokens: int) -> bytes:
-    """Covers those tokens, and what vLLM's own block hashes add: salt, adapter, images, embeddings."""
-    extras, _ = generate_block_hash_extra_keys(request, 0, tokens, 0)
-    ids = np.asarray(request.all_token_ids[:tokens], "<i8")
-    return hashlib.sha256(msgspec.msgpack.encode((ids.data, extras))).digest()
-
-
-def block_keys(request: Request, block_size: int, seed: bytes, known: list[bytes], stop: int) -> list[bytes]:
-    """The store's keys for the blocks after `known`, up to `stop`. They are on disk, so must never change.
-
-    vLLM's own block hashes depend on PYTHONHASHSEED, the hash setting and the version of pickle.
-    """
-    tokens = np.asarray(request.all_token_ids[len(known) * block_size : stop * block_size], "<i8")
-    keys, parent, image = [], known[-1] if known else seed, 0
-    for block, own in enumerate(tokens.reshape(-1, block_size), len(known)):
-        start = block * block_size
-        extras, image = generate_block_hash_extra_keys(request, start, start + block_size, image)
-        parent = hashlib.sha256(msgspec.msgpack.encode((parent, own.data, extras))).digest()
-        keys.append(parent)
-    return keys
 
 
 def files_digest(files: list[Path]) -> str:

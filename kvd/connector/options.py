@@ -1,24 +1,22 @@
-"""The connector's own settings, and the engine settings that it cannot serve."""
+"""The connector's own settings."""
 
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
-from vllm.config import KVTransferConfig, VllmConfig
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+from vllm.config import VllmConfig
 from vllm.utils.network_utils import get_ip
-from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from kvd.protocol.errors import ConfigError
 from kvd.protocol.paths import Sockets
 
 Port = Annotated[int, msgspec.Meta(ge=0, le=65535)]
 
-_PORTS = "the daemon has the only port: write peer.listen in kvd's config"
+NO_PORTS_HERE = "the daemon has the only port: write peer.listen in kvd's config"
 _MORIIO_KEYS_OF_THE_DAEMON = {
-    "handshake_port": _PORTS,
-    "notify_port": _PORTS,
+    "handshake_port": NO_PORTS_HERE,
+    "notify_port": NO_PORTS_HERE,
     "transfer_timeout": "write peer.timeout in kvd's config",
     "defer_timeout": "write handoff.lease in kvd's config",
     **dict.fromkeys(
@@ -69,45 +67,3 @@ def read_options(config: VllmConfig) -> Options:
             "the router at proxy_ip needs to know this engine's kv_role: kv_producer or kv_consumer"
         )
     return options
-
-
-def require_supported(config: VllmConfig) -> None:
-    """Refuse at start what would otherwise move the wrong bytes, or be ignored."""
-    parallel, transfer, device = (
-        config.parallel_config,
-        config.kv_transfer_config,
-        config.device_config.device_type,
-    )
-    unsupported = {
-        "context parallelism": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
-        > 1,
-        "sleep mode before vLLM 0.36": config.model_config.enable_sleep_mode
-        and not hasattr(KVConnectorBase_V1, "restore_kv_caches"),
-        # It takes a block with as many references as there are requests to be shared by them all.
-        "cascade attention, which its pins on blocks would mislead": device != "cpu"
-        and not config.model_config.disable_cascade_attn,
-        f"kv_port, as {_PORTS}": transfer.kv_port != KVTransferConfig.kv_port,
-        "a kv_buffer_device that is neither the engine's nor 'cpu'": transfer.kv_buffer_device
-        not in (device, "cpu", ""),
-        "enable_kv_checksum, whose sums a push does not carry": getattr(
-            transfer, "enable_kv_checksum", False
-        ),
-    }
-    if found := [what for what, present in unsupported.items() if present]:
-        raise ConfigError(f"KvdConnector does not support {'; nor '.join(found)}")
-
-
-def rewrites_its_kv(config: VllmConfig) -> bool:
-    """A drafter may go over tokens again, so nothing is final before the prompt's last step has ended."""
-    return config.speculative_config is not None
-
-
-def prefixes_can_be_reused(config: VllmConfig, cache_config: KVCacheConfig) -> bool:
-    """Not where a token's KV depends on the tokens after it."""
-    specs = [getattr(group, "kv_cache_spec", None) for group in cache_config.kv_cache_groups]
-    looks_ahead = (
-        (config.speculative_config and config.speculative_config.use_eagle())
-        or any(getattr(spec, "non_causal", False) for spec in specs)  # as vLLM 0.32 marks it
-        or "PrefixLM" in str(config.scheduler_config.scheduler_cls)  # and 0.36
-    )
-    return bool(config.model_config.is_prefix_caching_supported) and not looks_ahead

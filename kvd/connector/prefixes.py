@@ -4,9 +4,8 @@ A request is saved twice: its prompt when its first token is out, and the rest w
 """
 
 import secrets
-import time
 from concurrent.futures import wait
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import psutil
@@ -14,48 +13,32 @@ from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.v1.request import Request
 
-from kvd.client.storing import Reservation
 from kvd.client.sync import Client
 from kvd.connector.adapters import Adapters
 from kvd.connector.batch import StoreLoad, labels_of
 from kvd.connector.cache import EngineCache
 from kvd.connector.events import Events
-from kvd.connector.groups import Keeps
 from kvd.connector.identity import changed_since, weight_files
 from kvd.connector.keys import Keys
+from kvd.connector.lookups import Lookups
 from kvd.connector.options import Options
 from kvd.connector.saves import Saves
 from kvd.protocol import limits
 
 log = init_logger("vllm.kvd")
 
-_PATIENCE_SECONDS = 0.002  # a lookup in RAM answers within this, which spares its request a whole step
-_EARLY_LOOKUPS = 256  # with more requests than this, one is looked up only when its turn comes
-_LONGEST_LOOKUP_SECONDS = 10  # then the disk is taken to hang, and the request is computed
 _RESET_SECONDS = 2
+_FEW_REQUESTS = 16  # with more, holding them all up for one's lookup costs more than that one gains
 
 
 @dataclass
 class _Tracked:
     keys: Keys
-    reservations: list[Reservation] = field(default_factory=list)  # one for each section
-    asked_at: float = 0
     held: int = 0  # tokens that the engine had when it last asked
     # Preemptions before its last admission. Each admission gets one load, of either kind: after a failed one,
     # vLLM 0.32 counts the request's own blocks against a second, and may then wait for ever.
     admitted_after: int = -1
     saved: int = 0  # tokens
-
-    @property
-    def lapsed(self) -> bool:
-        """Whether it has no reservations, or their lease has passed."""
-        return not self.reservations or any(
-            reservation.ended and not reservation.found.exception() for reservation in self.reservations
-        )
-
-    def release(self) -> None:
-        while self.reservations:
-            self.reservations.pop().release()
 
 
 class Prefixes:
@@ -77,6 +60,7 @@ class Prefixes:
         self._epoch = secrets.token_bytes(16) if self._mutable or replaced else b""
         self._tracked: dict[str, _Tracked] = {}
         self._awaiting_first_token: dict[str, _Tracked] = {}
+        self._lookups = Lookups(cache, client, on_asking=self._note)
         self._saves = Saves(config, cache, client)
         self._loaded_adapters: set[tuple[str, bytes]] = set()
         self._reports = bool(config.kv_events_config and config.kv_events_config.enable_kv_cache_events)
@@ -106,15 +90,16 @@ class Prefixes:
     def admit(self, request: Request, *, look_up: bool) -> None:
         if not self._enabled or request.resumable:
             return
-        if (digest := self._adapters.identity(request.lora_request)) is not None:
-            adapter = (request.lora_request.name[: limits.LABEL_CHARACTERS], digest) if digest else None
-            if adapter and adapter not in self._loaded_adapters:  # which retires its predecessor's blocks
-                self._loaded_adapters.add(adapter)
-                self._client.load_adapter(self._cache.ranks[0].model, *adapter)
-            keys = Keys(request, self._epoch + digest, self._cache.sections, adapter)
-            tracked = self._tracked[request.request_id] = _Tracked(keys)
-            if look_up and len(self._tracked) <= _EARLY_LOOKUPS:
-                self._reserve(tracked)
+        if (digest := self._adapters.identity(request.lora_request)) is None:
+            return
+        adapter = (request.lora_request.name[: limits.LABEL_CHARACTERS], digest) if digest else None
+        if adapter and adapter not in self._loaded_adapters:  # which retires its predecessor's blocks
+            self._loaded_adapters.add(adapter)
+            self._client.load_adapter(self._cache.ranks[0].model, *adapter)
+        keys = Keys(request, self._epoch + digest, self._cache.sections, adapter)
+        self._tracked[request.request_id] = _Tracked(keys)
+        if look_up:
+            self._lookups.enqueue(keys)
 
     def may_hit(self, request: Request) -> bool:
         return request.request_id in self._tracked
@@ -128,21 +113,15 @@ class Prefixes:
         tracked.held, usable = computed, (int(request.num_tokens) - 1) // size * size
         if computed >= usable:
             return 0
-        if tracked.lapsed:
-            self._reserve(tracked)
-        waited, answers = time.monotonic() - tracked.asked_at, [each.found for each in tracked.reservations]
-        if wait(answers, _PATIENCE_SECONDS - waited).not_done:
-            return None if waited < _LONGEST_LOOKUP_SECONDS else 0
-        if any(answer.exception() for answer in answers):
-            return 0
-        return self._longest_hit([answer.result() for answer in answers], usable, computed) - computed
+        hit = self._lookups.hit(tracked.keys, computed, usable, patient=len(self._tracked) <= _FEW_REQUESTS)
+        return None if hit is None else hit - computed
 
     def allocated(self, request: Request, granted: int) -> StoreLoad | None:
         if not (tracked := self._tracked.get(request.request_id)):
             return None
         tracked.admitted_after = request.num_preemptions
         if not granted:
-            tracked.release()
+            self._lookups.release(request.request_id)
             if not request.num_preemptions:
                 self._awaiting_first_token[request.request_id] = tracked
             return None
@@ -159,8 +138,7 @@ class Prefixes:
         )
 
     def loaded(self, request_id: str) -> None:
-        if tracked := self._tracked.get(request_id):
-            tracked.release()
+        self._lookups.release(request_id)
 
     def step(self) -> None:
         for request_id, tracked in list(self._awaiting_first_token.items()):
@@ -168,17 +146,18 @@ class Prefixes:
                 del self._awaiting_first_token[request_id]
                 self._save(tracked)
         self._saves.step()
+        self._lookups.look_ahead()
 
     def finish(self, request: Request) -> None:
         self._awaiting_first_token.pop(request.request_id, None)
         if tracked := self._tracked.pop(request.request_id, None):
-            tracked.release()
+            self._lookups.release(request.request_id)
             self._save(tracked)
 
     def reset(self) -> None:
         """Afterwards this engine hits nothing from before, even if the daemon could not be told."""
-        for tracked in self._tracked.values():
-            tracked.release()
+        for request_id in self._tracked:
+            self._lookups.release(request_id)
         self._tracked.clear()
         self._awaiting_first_token.clear()
         self._saves.flush(0)
@@ -191,31 +170,9 @@ class Prefixes:
             )
         self._epoch = secrets.token_bytes(16)
 
-    def _reserve(self, tracked: _Tracked) -> None:
-        tracked.release()
-        cache, keys = self._cache, tracked.keys
-        tokens = min(keys.request.num_tokens, keys.most_tokens)
-        for section, handles in zip(cache.sections, cache.handles, strict=True):
-            wanted = keys.of(section, range(tokens // section.page_tokens))
-            leading = cache.keeps(section) is Keeps.EVERY_TOKEN
-            tracked.reservations.append(self._client.reserve(handles[0], wanted, leading=leading))
-        tracked.asked_at = time.monotonic()
+    def _note(self, keys: Keys) -> None:
         if self.events:
             self.events.note(keys)
-
-    def _longest_hit(self, answers: list[int | bytes], usable: int, held: int) -> int:
-        """The most tokens after which every section could go on with what its lookup found."""
-        cache, flagged = self._cache, []
-        for section, found in zip(cache.sections, answers, strict=True):
-            if isinstance(found, int):
-                usable = min(usable, found * section.key_tokens // cache.block_size * cache.block_size)
-            else:
-                flagged.append((section, found))
-        for tokens in range(usable, held, -cache.block_size):
-            lacking = ((cache.needed(section, tokens, held), flags) for section, flags in flagged)
-            if all(sum(flags[pages.start : pages.stop]) == len(pages) for pages, flags in lacking):
-                return tokens
-        return held
 
     def _save(self, tracked: _Tracked) -> None:
         request = tracked.keys.request
@@ -224,5 +181,4 @@ class Prefixes:
         if request.num_output_tokens and not request.num_preemptions:
             proven = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens - 1)
             tracked.saved = self._saves.save(tracked.keys, proven, tracked.saved)
-            if self.events:
-                self.events.note(tracked.keys)
+            self._note(tracked.keys)

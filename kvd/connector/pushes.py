@@ -17,8 +17,8 @@ from kvd.client.sync import Client
 from kvd.connector.batch import Chunk, PushStart, labels_of
 from kvd.connector.cache import EngineCache
 from kvd.connector.groups import Keeps
-from kvd.connector.identity import prompt_digest
-from kvd.connector.options import rewrites_its_kv
+from kvd.connector.keys import prompt_digest
+from kvd.connector.support import rewrites_its_kv
 from kvd.protocol.ticket import Meeting, TicketDict
 
 _REMEMBERED = 1024  # meetings, since the samples of one prompt all come with the same
@@ -63,11 +63,13 @@ class Pushes:
         for id in step.preempted_req_ids or ():
             if (push := self._by_request.get(id)) and push.started and any(push.unsent):
                 self._called_off.append(self._by_request.pop(id).number)
-        scheduled = step.num_scheduled_tokens
-        due = [(self._by_request[id], tokens) for id, tokens in scheduled.items() if id in self._by_request]
-        chunks = [self._chunk(push, push.request.num_computed_tokens + tokens) for push, tokens in due]
+        chunks = [
+            chunk
+            for id, tokens in step.num_scheduled_tokens.items()
+            if id in self._by_request and (chunk := self._chunk(self._by_request[id], tokens))
+        ]
         called_off, self._called_off = self._called_off, []
-        return list(filter(None, chunks)), called_off
+        return chunks, called_off
 
     def reported(self, freed: Counter[int]) -> None:
         for number, ranks in freed.items():
@@ -89,8 +91,9 @@ class Pushes:
                 self._client.release(ticket)
         return []
 
-    def _chunk(self, push: _Push, computed: int) -> Chunk | None:
+    def _chunk(self, push: _Push, scheduled: int) -> Chunk | None:
         cache, request = self._cache, push.request
+        computed = request.num_computed_tokens + scheduled
         last = computed >= request.num_prompt_tokens
         if push.freed.done() or not (last or self._by_chunks) or (push.started and not any(push.unsent)):
             return None

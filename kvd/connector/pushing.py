@@ -9,7 +9,7 @@ from functools import partial
 from vllm.logger import init_logger
 
 from kvd.client.sync import Cache
-from kvd.connector.batch import Batch, PushStart
+from kvd.connector.batch import Batch, Chunk, PushStart
 from kvd.protocol.errors import AbortedError
 from kvd.protocol.ticket import TicketDict
 
@@ -17,16 +17,13 @@ log = init_logger("vllm.kvd")
 
 
 class Pushing:
-    def __init__(self, caches: dict[int, Cache], layers: dict[int, list[str]], by_layer: bool) -> None:
-        """Both are by section."""
+    def __init__(self, caches: dict[int, Cache], layers: dict[int, list[str]]) -> None:
+        """Both are by section. Layers that are not named travel at the end of their step."""
         self._caches = caches
         self._places = {
-            name: (section, index)
-            for section in layers
-            if by_layer
-            for index, name in enumerate(layers[section])
+            name: (section, index) for section, names in layers.items() for index, name in enumerate(names)
         }
-        self._tickets: dict[int, list[TicketDict]] = {}
+        self._tickets: dict[int, list[TicketDict]] = {}  # of the pushes under way; not of those refused here
         self._freed: dict[int, list[Future[None]]] = {}
         self._in_this_step: dict[int, list[TicketDict]] = {}  # by section
         self._layers_done: Counter[int] = Counter()
@@ -34,15 +31,13 @@ class Pushing:
     def begin_step(self, batch: Batch) -> None:
         self._leave_step(Cache.abort)  # what is left is of a step that failed
         for push in batch.called_off:
-            for section, cache in self._caches.items() if push in self._tickets else ():
-                cache.abort(self._tickets[push][section])
+            if push in self._tickets:
+                self._abort(push)
         for chunk in batch.chunks:
             if chunk.start:
                 self._start(chunk.push, chunk.start)
-            for section, cache in self._caches.items() if chunk.push in self._tickets else ():
-                if pages := chunk.pages[section]:
-                    cache.advance(ticket := self._tickets[chunk.push][section], pages, layers=0)
-                    self._in_this_step.setdefault(section, []).append(ticket)
+            if chunk.push in self._tickets:
+                self._begin_chunk(chunk)
 
     def layer_done(self, name: str) -> None:
         """vLLM does not call this for Mamba layers, nor under CUDA graphs. They wait for the step's end."""
@@ -64,6 +59,17 @@ class Pushing:
             del self._freed[push]
             self._tickets.pop(push, None)
         return freed
+
+    def _abort(self, push: int) -> None:
+        for section, cache in self._caches.items():
+            cache.abort(self._tickets[push][section])
+
+    def _begin_chunk(self, chunk: Chunk) -> None:
+        for section, cache in self._caches.items():
+            if pages := chunk.pages[section]:
+                ticket = self._tickets[chunk.push][section]
+                cache.advance(ticket, pages, layers=0)
+                self._in_this_step.setdefault(section, []).append(ticket)
 
     def _leave_step(self, how: Callable[[Cache, TicketDict], None]) -> None:
         for section, tickets in self._in_this_step.items():

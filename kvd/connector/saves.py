@@ -1,6 +1,6 @@
 """Saves to the store, as the scheduler makes them: in the background, with their blocks pinned."""
 
-from collections import Counter, deque
+from collections import deque
 from concurrent.futures import Future, wait
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from vllm.config import VllmConfig
 from vllm.logger import init_logger
 
 from kvd.client.sync import Client
-from kvd.connector.cache import EngineCache, Tables
+from kvd.connector.cache import Block, EngineCache, Tables
 from kvd.connector.keys import Keys
 from kvd.protocol.errors import AsleepError, DaemonDeadError
 
@@ -23,7 +23,7 @@ class _Save(NamedTuple):
     section: int
     pages: range
     page_ids: list[int]
-    block_ids: list[int]
+    blocks: list[Block]
     ended: Future[None]
 
 
@@ -35,7 +35,6 @@ class Saves:
         self._step = 0
         self._waiting: deque[_Save] = deque()
         self._sent: dict[Future[int], _Save] = {}
-        self._pinned: Counter[int] = Counter()
         self._dropped = 0
 
     def save(self, keys: Keys, tokens: int, saved: int) -> int:
@@ -65,19 +64,24 @@ class Saves:
     def flush(self, seconds: float) -> None:
         """Give up the saves that were not sent, and wait for the others."""
         while self._waiting:
-            self._end(self._waiting.popleft())
+            self._waiting.popleft().ended.set_result(None)
         wait(self._sent, seconds)
         self._collect()
 
     def _as_far_as_there_is_room(self, tables: Tables, tokens: int) -> int:
-        room = int(_PINNED_SHARE * self._cache.manager.block_pool.num_gpu_blocks) - len(self._pinned)
-        size = self._cache.block_size
-        if sum(map(len, tables)) <= room:
+        room, size = (
+            int(_PINNED_SHARE * self._cache.manager.block_pool.num_gpu_blocks),
+            self._cache.block_size,
+        )
+        under_saves = [save.blocks for save in (*self._waiting, *self._sent.values())]
+        if sum(map(len, (*tables, *under_saves))) <= room:
             return tokens
+        pinned = {block.block_id for blocks in under_saves for block in blocks}
+        room -= len(pinned)
         for start in range(0, tokens, size):
             for table, group in zip(tables, self._cache.groups, strict=True):
                 blocks = table[start // group.block_size : (start + size) // group.block_size]
-                room -= sum(not (block.is_null or block.block_id in self._pinned) for block in blocks)
+                room -= sum(not (block.is_null or block.block_id in pinned) for block in blocks)
             if room < 0:
                 self._note_dropped((tokens - start) // size)
                 return start
@@ -88,9 +92,10 @@ class Saves:
         for number, section in enumerate(cache.sections):
             blocks = cache.blocks(section, tables, pages := cache.needed(section, tokens))
             if blocks and not any(block.is_null for block in blocks):
-                ids = cache.page_ids(section, tables, pages), [block.block_id for block in blocks]
-                self._waiting.append(save := _Save(due, keys, number, pages, *ids, Future()))
-                self._pinned.update(save.block_ids)
+                save = _Save(
+                    due, keys, number, pages, cache.page_ids(section, tables, pages), blocks, Future()
+                )
+                self._waiting.append(save)
                 cache.pin(blocks, until=save.ended)
 
     def _send_due(self) -> None:
@@ -102,13 +107,9 @@ class Saves:
 
     def _collect(self) -> None:
         for sent in [sent for sent in self._sent if sent.done()]:
-            self._end(self._sent.pop(sent))
+            self._sent.pop(sent).ended.set_result(None)
             if (error := sent.exception()) and not isinstance(error, DaemonDeadError | AsleepError):
                 log.warning("kvd could not save a prefix: %r", error)
-
-    def _end(self, save: _Save) -> None:
-        self._pinned -= Counter(save.block_ids)
-        save.ended.set_result(None)
 
     def _note_dropped(self, blocks: int) -> None:
         before, self._dropped = self._dropped, self._dropped + blocks

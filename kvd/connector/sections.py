@@ -10,11 +10,11 @@ from vllm.distributed.parallel_state import get_pp_group, get_tensor_model_paral
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from kvd.client.arguments import CacheOptions
-from kvd.connector.allocation import layout_of
 from kvd.connector.batch import Section
 from kvd.connector.groups import Group, Keeps, read_groups
 from kvd.connector.identity import fingerprint
 from kvd.memory.arena import Arena
+from kvd.protocol.errors import ConfigError
 from kvd.protocol.layout import Layout
 
 # These keep each token's K and V in a row of its own. Others, the CPU's among them, pack a page as they like.
@@ -70,7 +70,7 @@ def rank_sections(
         if not (names := own.get(kind, [])):
             continue
         group = groups[kind[0]]
-        layout = layout_of(
+        layout = _layout_of(
             [tensors[name] for name in names], arena, cache_config.num_blocks, model.get_head_size()
         )
         page_tokens = group.block_size * cache_config.num_blocks // layout.blocks
@@ -94,6 +94,38 @@ def rank_sections(
             tokens_per_key=key_tokens if cuttable else layout.block_size,
         )
         yield RankSection(number, Section(kind[0], page_tokens, key_tokens), names, layout, options)
+
+
+def _layout_of(layers: list[torch.Tensor], arena: Arena, blocks: int, head_size: int) -> Layout:
+    """From real pointers and strides, so that no assumption about vLLM goes unchecked."""
+    first = layers[0]
+    offset = first.data_ptr() - arena.address
+    if not 0 <= offset < arena.nbytes:
+        raise ConfigError("vLLM placed its KV cache outside kvd's arena")
+    step = layers[1].data_ptr() - first.data_ptr() if len(layers) > 1 else 0
+    regular = all(
+        (layer.shape, layer.stride(), layer.dtype, layer.data_ptr())
+        == (first.shape, first.stride(), first.dtype, first.data_ptr() + index * step)
+        for index, layer in enumerate(layers)
+    )
+    if not (regular and first.dim() == 4 and not first.shape[0] % blocks and first.stride(3) == 1):
+        raise ConfigError(
+            "KvdConnector needs equal, evenly spaced layers of [pages, heads, tokens, content] "
+            f"for {blocks} blocks; "
+            f"the first has shape {tuple(first.shape)} and strides {first.stride()}"
+        )
+    pages, heads, block_size, row_size = first.shape
+    return Layout(
+        layers=len(layers),
+        blocks=pages,
+        heads=heads,
+        block_size=block_size,
+        head_size=head_size,
+        dtype=str(first.dtype).removeprefix("torch."),
+        row_size=row_size,
+        strides=(step, *(stride * first.itemsize for stride in first.stride()[:3])),
+        offset=offset,
+    )
 
 
 def _has_plain_pages(config: VllmConfig, group: Group, names: list[str]) -> bool:

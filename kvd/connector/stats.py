@@ -22,15 +22,17 @@ _ABOUT = {
 class TransferStats(KVConnectorStats):
     """`data` is plain, since vLLM sends it between processes: each operation's counts by name."""
 
-    def record(self, operation: str, counted: Counters) -> None:
-        self._add(operation, msgspec.structs.asdict(counted))
+    @classmethod
+    def of(cls, counters: dict[str, Counters]) -> Self:
+        return cls(msgspec.to_builtins(counters))
 
     def reset(self) -> None:
         self.data: dict[str, dict[str, int]] = {}
 
     def aggregate(self, other: "TransferStats") -> Self:
         for operation, counts in other.data.items():
-            self._add(operation, counts)
+            before = self.data.get(operation, {})
+            self.data = self.data | {operation: {name: before.get(name, 0) + counts[name] for name in _ABOUT}}
         return self
 
     def reduce(self) -> dict[str, int]:
@@ -42,10 +44,6 @@ class TransferStats(KVConnectorStats):
 
     def is_empty(self) -> bool:
         return not self.data
-
-    def _add(self, operation: str, counts: dict[str, int]) -> None:
-        before = self.data.get(operation, {})
-        self.data = self.data | {operation: {name: before.get(name, 0) + counts[name] for name in _ABOUT}}
 
 
 class TransferMetrics(KVConnectorPromMetrics):

@@ -14,9 +14,10 @@ from kvd.client.sync import Cache, Client
 from kvd.connector.allocation import ArenaAllocator
 from kvd.connector.batch import Batch, HandoffLoad, RankHandle, StoreLoad
 from kvd.connector.identity import weights_identity
-from kvd.connector.options import Options, rewrites_its_kv
+from kvd.connector.options import Options
 from kvd.connector.pushing import Pushing
 from kvd.connector.sections import rank_sections
+from kvd.connector.support import rewrites_its_kv
 from kvd.protocol.errors import AbortedError, ConfigError, TicketError
 
 log = init_logger("vllm.kvd")
@@ -49,7 +50,7 @@ class WorkerSide:
         self.handle = RankHandle(handles, self._weights, self._options.daemon)
         # With micro-batches, a layer's hook is called when only a part of the step has passed it.
         by_layer = not (rewrites_its_kv(self._config) or self._config.parallel_config.use_ubatching)
-        self.pushing = Pushing(self._caches, {part.number: part.layers for part in own}, by_layer)
+        self.pushing = Pushing(self._caches, {part.number: part.layers for part in own} if by_layer else {})
         if not self._client.attached:
             log.warning("kvd is not running: requests are computed here until it is")
 
@@ -63,16 +64,16 @@ class WorkerSide:
         for request_id, parts in list(self._loads.items()):
             ended = [part for part in parts if part.done()]
             errors = [error for part in ended if (error := part.exception())]
-            if len(ended) < len(parts):
-                for part in parts if errors or request_id in finished_requests else ():
+            if len(ended) == len(parts):
+                del self._loads[request_id]
+                results.finished_recving.add(request_id)
+                if errors:
+                    results.failed_recving.add(request_id)
+                    cause = min(errors, key=lambda error: isinstance(error, AbortedError))
+                    log.warning("kvd could not load the KV of request %r: %r", request_id, cause)
+            elif errors or request_id in finished_requests:
+                for part in parts:
                     self._client.abort(part)
-                continue
-            del self._loads[request_id]
-            results.finished_recving.add(request_id)
-            if errors:
-                results.failed_recving.add(request_id)
-                cause = min(errors, key=lambda error: isinstance(error, AbortedError))
-                log.warning("kvd could not load the KV of request %r: %r", request_id, cause)
         return results
 
     def _start(self, load: HandoffLoad | StoreLoad, section: int) -> Future[None]:

@@ -1,11 +1,12 @@
 """The first token of a hand-off's second leg, with `KvdConnector` and with vLLM's `NixlConnector`."""
 
+import itertools
 import json
 import os
 import statistics
 import time
 from collections import defaultdict
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from kvd import Client
@@ -13,11 +14,18 @@ from kvd.cli.scratch import ScratchDaemon, free_port_pair
 from kvd.cli.show import table
 from tests.benchmarks.report import console, ms
 from tests.support import eventually, holds_nothing
-from tests.with_vllm.servers import SPIN_SECONDS, Engine, random_prompt, same_answer
+from tests.with_vllm.servers import Engine, random_prompt, same_answer
 
 LENGTHS, TURNS, ROUNDS = (200, 2830), 4, 3
 ANSWER = 2
-SMALL = ["--kv-cache-memory-bytes", str(256 << 20), "--gpu-memory-utilization", "0.1", "--max-model-len", "4096"]
+SMALL = [
+    "--kv-cache-memory-bytes",
+    str(256 << 20),
+    "--gpu-memory-utilization",
+    "0.1",
+    "--max-model-len",
+    "4096",
+]
 # A prompt is computed once, and comes from the prefill engine's prefix cache after that.
 FORGETFUL = [*SMALL, "--no-enable-prefix-caching"]
 
@@ -26,7 +34,7 @@ class Way(NamedTuple):
     name: str
     prefill: Engine
     decode: Engine
-    pinned: bool = False
+    placement: dict  # for each thread that is placed, its cores and its scheduling policy
 
 
 def first_tokens():
@@ -34,16 +42,14 @@ def first_tokens():
     with ExitStack() as started:
         daemon = started.enter_context(ScratchDaemon())
         client, ways = started.enter_context(Client(daemon.runtime_dir)), _start(started, daemon)
-        expected = [ways[0].prefill.complete(prompt, max_tokens=ANSWER) for prompt in prompts]
-        for turn in range(1 + TURNS):
-            for way in ways:
-                _place(way)
-                time.sleep(SPIN_SECONDS)
-                for prompt, answer in zip(prompts, expected, strict=True):
-                    for _ in range(ROUNDS if turn else 1):
-                        client.reset().result()  # so that the prefill engine saves the prompt, as a new one
-                        times[way.name, len(prompt)].append(_second_leg(way, prompt, answer))
-                        eventually(lambda: holds_nothing(daemon))
+        with _alone(ways[0]):
+            expected = [ways[0].prefill.complete(prompt, max_tokens=ANSWER) for prompt in prompts]
+        for turn, way in itertools.product(range(1 + TURNS), ways):
+            with _alone(way):
+                for prompt, answer in list(zip(prompts, expected, strict=True)) * (ROUNDS if turn else 1):
+                    client.reset().result()  # so that the prefill engine saves the prompt, as a new one
+                    times[way.name, len(prompt)].append(_second_leg(way, prompt, answer))
+                    eventually(lambda: holds_nothing(daemon))
     shown = table("first token", *(f"{length:,} tokens" for length in LENGTHS))
     for way in ways:
         spreads = (statistics.quantiles(times[way.name, length][1:]) for length in LENGTHS)
@@ -60,11 +66,15 @@ def _start(started, daemon):
         started.enter_context(_nixl_engine("kv_consumer", FORGETFUL, threads=4)),
     ]
     prefill, decode, nixl_prefill, *nixl_decodes = (engine.wait_until_up() for engine in engines)
-    return [Way("KvdConnector", prefill, decode)] + [
-        Way(f"NixlConnector, {threads} threads{', pinned' * pinned}", nixl_prefill, nixl_decode, pinned)
-        for threads, nixl_decode in zip((0, 4), nixl_decodes, strict=True)
-        for pinned in (False, True)
-    ]
+    ways = [Way("KvdConnector", prefill, decode, {})]
+    for threads, nixl_decode in zip((0, 4), nixl_decodes, strict=True):
+        for name, placement in _placements(nixl_prefill, nixl_decode).items():
+            ways.append(
+                Way(f"NixlConnector, {threads} threads, {name}", nixl_prefill, nixl_decode, placement)
+            )
+    for engine in engines:
+        engine.freeze()
+    return ways
 
 
 def _nixl_engine(role, arguments, threads):
@@ -82,14 +92,40 @@ def _nixl_engine(role, arguments, threads):
     )
 
 
-def _place(way):
-    """On a CPU, `NixlConnector` pins its worker's main thread to the last core. It gets its better way."""
+def _placements(*engines):
+    """On a CPU, `NixlConnector` pins its worker to one core, and NIXL's threads poll without a pause.
+
+    Unpinned, and with those threads at idle priority, it is as on a machine with cores to spare for them.
+    """
+
+    def seconds_by_thread():
+        threads = (
+            thread for engine in engines for process in engine.children() for thread in process.threads()
+        )
+        return {thread.id: thread.user_time + thread.system_time for thread in threads}
+
+    time.sleep(2)  # until vLLM's own polling has stopped
+    before = seconds_by_thread()
+    time.sleep(1)
+    polls = {id: seconds > before.get(id, 0) + 0.03 for id, seconds in seconds_by_thread().items()}
+    assert any(polls.values())
     cores = os.sched_getaffinity(0)
-    for process in (*way.prefill.children(), *way.decode.children()):
-        for thread in process.threads():
-            os.sched_setaffinity(thread.id, cores)
-        if way.pinned and "Worker" in process.name():
-            process.cpu_affinity([max(cores)])
+    return {
+        "as it comes": {id: (os.sched_getaffinity(id), os.SCHED_OTHER) for id in polls},
+        "given room": {id: (cores, os.SCHED_IDLE if polls[id] else os.SCHED_OTHER) for id in polls},
+    }
+
+
+@contextmanager
+def _alone(way):
+    for thread, (cores, policy) in way.placement.items():
+        os.sched_setaffinity(thread, cores)
+        os.sched_setscheduler(thread, policy, os.sched_param(0))
+    way.prefill.thaw()
+    way.decode.thaw()
+    yield
+    way.prefill.freeze()
+    way.decode.freeze()
 
 
 def _second_leg(way, prompt, expected):

@@ -13,7 +13,7 @@ from kvd.cli.show import table
 from tests.benchmarks.report import console
 from tests.benchmarks.timed_connector import HOOKS, TIMED, Stopwatches
 from tests.support import eventually
-from tests.with_vllm.servers import BLOCK_SIZE, SPIN_SECONDS, Engine, random_prompt, same_answer
+from tests.with_vllm.servers import BLOCK_SIZE, Engine, random_prompt, same_answer
 from tests.with_vllm.simulated import SimulatedEngine, prompt_of, write_model
 
 BATCH, PROMPT, ANSWER, PAIRS = 8, 120, 12, 24
@@ -44,10 +44,16 @@ def throughput():
     low, median, high = statistics.quantiles(lost)
     shown.add_row("throughput lost, pair by pair", f"{median:.2%}", f"{low:.2%} to {high:.2%}")
     console.print(shown)
-    console.print(f"The mean loss is {lost.mean():.2%} ± {2 * lost.std(ddof=1) / PAIRS**0.5:.2%} (two standard errors).")
-    console.print(f"A step takes {beside.sum() / steps * 1e3:.0f} ms, and the daemon {busy / beside.sum():.2%} of a core.")
+    console.print(
+        f"The mean loss is {lost.mean():.2%} ± {2 * lost.std(ddof=1) / PAIRS**0.5:.2%} (two standard errors)."
+    )
+    console.print(
+        f"A step takes {beside.sum() / steps * 1e3:.0f} ms, and the daemon {busy / beside.sum():.2%} of a core."
+    )
     for role, seconds in zip(("scheduler", "worker"), hooks, strict=True):
-        console.print(f"The {role}'s hooks: {seconds / steps * 1e6:.0f} µs, {seconds / beside.sum():.3%} of a step.")
+        console.print(
+            f"The {role}'s hooks: {seconds / steps * 1e6:.0f} µs, {seconds / beside.sum():.3%} of a step."
+        )
 
 
 def _take_turns(engines, daemon, pairs):
@@ -55,12 +61,15 @@ def _take_turns(engines, daemon, pairs):
     for pair in range(pairs):
         prompts, answers = [random_prompt(PROMPT) for _ in range(BATCH)], []
         for engine in engines if pair % 2 else engines[::-1]:
-            time.sleep(SPIN_SECONDS)
+            for each in engines:
+                each.thaw() if each is engine else each.freeze()
             start = time.perf_counter()
             answers.append(engine.complete(prompts, max_tokens=ANSWER, ignore_eos=True))
             eventually(lambda: not daemon.status().requests)  # the last saves count too
             times[engine].append(time.perf_counter() - start)
         assert same_answer(*answers)
+    for engine in engines:
+        engine.thaw()
     return map(np.array, times.values())
 
 
@@ -69,7 +78,9 @@ class _WaitsForAGpu(SimulatedEngine):
 
     def _work_of(self, planned):
         requests = [self.scheduler.requests[id] for id in planned.num_scheduled_tokens]
-        return None, {each.request_id: [1] * (each.num_computed_tokens == each.num_tokens) for each in requests}
+        return None, {
+            each.request_id: [1] * (each.num_computed_tokens == each.num_tokens) for each in requests
+        }
 
     def _forward(self, rank, runs):
         time.sleep(GPU_STEP_SECONDS)

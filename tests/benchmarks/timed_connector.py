@@ -19,7 +19,9 @@ class Stopwatches:
     """Made before the engine."""
 
     def __init__(self, daemon):
-        self._sums = np.memmap(_file(daemon.runtime_dir), float, "w+", shape=(len(KVConnectorRole), len(HOOKS)))
+        self._sums = np.memmap(
+            _file(daemon.runtime_dir), float, "w+", shape=(len(KVConnectorRole), len(HOOKS))
+        )
 
     def take(self):
         """For the scheduler and then the worker, each hook's seconds since the last call."""

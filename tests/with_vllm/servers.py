@@ -19,7 +19,6 @@ from tests.support import arena_files, eventually
 
 BLOCK_SIZE = 32
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SPIN_SECONDS = 1.1  # after an engine's last step, its processes have stopped polling each other
 TOLERANCE = 2e-3  # on log-probabilities, in float32
 
 
@@ -66,6 +65,14 @@ class Server:
         assert response.ok, response.text
         return response.json()
 
+    def freeze(self):
+        """For timings of another: an engine's processes poll each other for a while, and NIXL's always."""
+        os.killpg(self.process.pid, signal.SIGSTOP)
+
+    def thaw(self):
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGCONT)
+
     def kill(self):
         if not self.killed:
             self.killed = True
@@ -77,6 +84,7 @@ class Server:
         return self
 
     def __exit__(self, *_):
+        self.thaw()
         self.process.terminate()  # so that vLLM removes its files from /dev/shm
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(20)

@@ -4,7 +4,7 @@ from vllm import SamplingParams
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import Request
 
-from kvd.connector.identity import block_keys, prompt_digest
+from kvd.connector.keys import block_keys, prompt_digest
 from tests.with_vllm import simulated
 from tests.with_vllm.simulated import ANSWERED, prompt_of
 from tests.with_vllm.stand_in import BLOCK

@@ -14,7 +14,7 @@ from vllm.lora.request import LoRARequest
 from kvd.cli.scratch import ScratchDaemon
 from kvd.connector import KvdConnector
 from kvd.connector.allocation import require_room_for_daemon
-from kvd.connector.options import require_supported
+from kvd.connector.support import require_supported
 from kvd.protocol.errors import ConfigError
 from tests.support import eventually
 from tests.with_vllm.simulated import (

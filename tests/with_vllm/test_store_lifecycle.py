@@ -13,7 +13,7 @@ from vllm.v1.request import Request
 
 from kvd import Client
 from kvd.cli.scratch import ScratchDaemon
-from kvd.connector.identity import block_keys
+from kvd.connector.keys import block_keys
 from tests.support import eventually
 from tests.with_vllm.simulated import ANSWERED, FAILED, prompt_of, write_model
 from tests.with_vllm.stand_in import BLOCK, Shape
@@ -185,7 +185,8 @@ def test_a_load_that_fails_is_not_tried_again(engine, daemon, policy):
     prompt, second = prompt_of(50), engine(policy=policy)
     computed(engine(), prompt)
     request = second.add(prompt, max_tokens=1)
-    eventually(second.scheduler.connector._prefixes._tracked[request.request_id].reservations[0].found.done)
+    (reservation,) = second.scheduler.connector._prefixes._lookups._asked[request.request_id].reservations
+    eventually(reservation.found.done)
     with Client(daemon.runtime_dir) as client:
         client.reset().result()
     outcome = second.run(request).status, second.computed[request.request_id]
