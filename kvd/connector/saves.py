@@ -69,15 +69,12 @@ class Saves:
         self._collect()
 
     def _as_far_as_there_is_room(self, tables: Tables, tokens: int) -> int:
-        room, size = (
-            int(_PINNED_SHARE * self._cache.manager.block_pool.num_gpu_blocks),
-            self._cache.block_size,
-        )
+        room = int(_PINNED_SHARE * self._cache.manager.block_pool.num_gpu_blocks)
         under_saves = [save.blocks for save in (*self._waiting, *self._sent.values())]
         if sum(map(len, (*tables, *under_saves))) <= room:
             return tokens
         pinned = {block.block_id for blocks in under_saves for block in blocks}
-        room -= len(pinned)
+        room, size = room - len(pinned), self._cache.block_size
         for start in range(0, tokens, size):
             for table, group in zip(tables, self._cache.groups, strict=True):
                 blocks = table[start // group.block_size : (start + size) // group.block_size]
@@ -92,10 +89,8 @@ class Saves:
         for number, section in enumerate(cache.sections):
             blocks = cache.blocks(section, tables, pages := cache.needed(section, tokens))
             if blocks and not any(block.is_null for block in blocks):
-                save = _Save(
-                    due, keys, number, pages, cache.page_ids(section, tables, pages), blocks, Future()
-                )
-                self._waiting.append(save)
+                page_ids = cache.page_ids(section, tables, pages)
+                self._waiting.append(save := _Save(due, keys, number, pages, page_ids, blocks, Future()))
                 cache.pin(blocks, until=save.ended)
 
     def _send_due(self) -> None:

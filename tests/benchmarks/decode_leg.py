@@ -18,14 +18,7 @@ from tests.with_vllm.servers import Engine, random_prompt, same_answer
 
 LENGTHS, TURNS, ROUNDS = (200, 2830), 4, 3
 ANSWER = 2
-SMALL = [
-    "--kv-cache-memory-bytes",
-    str(256 << 20),
-    "--gpu-memory-utilization",
-    "0.1",
-    "--max-model-len",
-    "4096",
-]
+SMALL = ["--kv-cache-memory-bytes=256M", "--gpu-memory-utilization=0.1", "--max-model-len=4096"]
 # A prompt is computed once, and comes from the prefill engine's prefix cache after that.
 FORGETFUL = [*SMALL, "--no-enable-prefix-caching"]
 
@@ -68,10 +61,8 @@ def _start(started, daemon):
     prefill, decode, nixl_prefill, *nixl_decodes = (engine.wait_until_up() for engine in engines)
     ways = [Way("KvdConnector", prefill, decode, {})]
     for threads, nixl_decode in zip((0, 4), nixl_decodes, strict=True):
-        for name, placement in _placements(nixl_prefill, nixl_decode).items():
-            ways.append(
-                Way(f"NixlConnector, {threads} threads, {name}", nixl_prefill, nixl_decode, placement)
-            )
+        for how, placement in _placements(nixl_prefill, nixl_decode).items():
+            ways.append(Way(f"NixlConnector, {threads} threads, {how}", nixl_prefill, nixl_decode, placement))
     for engine in engines:
         engine.freeze()
     return ways
@@ -99,9 +90,8 @@ def _placements(*engines):
     """
 
     def seconds_by_thread():
-        threads = (
-            thread for engine in engines for process in engine.children() for thread in process.threads()
-        )
+        processes = (process for engine in engines for process in engine.children())
+        threads = (thread for process in processes for thread in process.threads())
         return {thread.id: thread.user_time + thread.system_time for thread in threads}
 
     time.sleep(2)  # until vLLM's own polling has stopped

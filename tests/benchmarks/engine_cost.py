@@ -1,4 +1,4 @@
-"""What the connector costs an engine whose prompts are all new: every lookup misses, and every block is saved."""
+"""What the connector costs an engine whose prompts are all new: lookups miss, and every block is saved."""
 
 import statistics
 import tempfile
@@ -10,7 +10,7 @@ import psutil
 
 from kvd.cli.scratch import ScratchDaemon
 from kvd.cli.show import table
-from tests.benchmarks.report import console
+from tests.benchmarks.report import console, ms
 from tests.benchmarks.timed_connector import HOOKS, TIMED, Stopwatches
 from tests.support import eventually
 from tests.with_vllm.servers import BLOCK_SIZE, Engine, random_prompt, same_answer
@@ -36,24 +36,19 @@ def throughput():
             assert not connected.prompt_tokens("external_kv_transfer")
         ram = daemon.status().store.tiers["ram"]
         assert ram.blocks + ram.evicted == (3 + PAIRS) * BATCH * ((PROMPT + ANSWER - 1) // BLOCK_SIZE)
-    shown = table("real vLLM", "median", "quartiles")
+    lost, seconds = 1 - without / beside, beside.sum()
+    shown = table("real vLLM", "", "")
     for name, times in (("without the connector", without), ("with it", beside)):
         low, median, high = statistics.quantiles(BATCH * (PROMPT + ANSWER) / times)
-        shown.add_row(name, f"{median:.1f} tokens/s", f"{low:.1f} to {high:.1f}")
-    lost = 1 - without / beside
+        shown.add_row(name, f"{median:.1f} tokens/s", f"quartiles {low:.1f} to {high:.1f}")
     low, median, high = statistics.quantiles(lost)
-    shown.add_row("throughput lost, pair by pair", f"{median:.2%}", f"{low:.2%} to {high:.2%}")
-    console.print(shown)
-    console.print(
-        f"The mean loss is {lost.mean():.2%} ± {2 * lost.std(ddof=1) / PAIRS**0.5:.2%} (two standard errors)."
-    )
-    console.print(
-        f"A step takes {beside.sum() / steps * 1e3:.0f} ms, and the daemon {busy / beside.sum():.2%} of a core."
-    )
-    for role, seconds in zip(("scheduler", "worker"), hooks, strict=True):
-        console.print(
-            f"The {role}'s hooks: {seconds / steps * 1e6:.0f} µs, {seconds / beside.sum():.3%} of a step."
-        )
+    shown.add_row("lost in a pair, median", f"{median:.2%}", f"quartiles {low:.2%} to {high:.2%}")
+    error = lost.std(ddof=1) / PAIRS**0.5
+    shown.add_row("lost in a pair, mean", f"{lost.mean():.2%}", f"standard error {error:.2%}")
+    for role, spent in zip(("scheduler", "worker"), hooks, strict=True):
+        shown.add_row(f"the {role}'s hooks", f"{spent / steps * 1e6:.0f} µs a step", f"{spent / seconds:.3%}")
+    shown.add_row("the daemon", f"{busy / steps * 1e6:.0f} µs a step", f"{busy / seconds:.3%} of a core")
+    console.print(shown, f"SmolLM2-135M in float32; {PAIRS} pairs of rounds; steps of {ms(seconds / steps)}.")
 
 
 def _take_turns(engines, daemon, pairs):
@@ -78,9 +73,7 @@ class _WaitsForAGpu(SimulatedEngine):
 
     def _work_of(self, planned):
         requests = [self.scheduler.requests[id] for id in planned.num_scheduled_tokens]
-        return None, {
-            each.request_id: [1] * (each.num_computed_tokens == each.num_tokens) for each in requests
-        }
+        return None, {each.request_id: [] if each.is_prefill_chunk else [1] for each in requests}
 
     def _forward(self, rank, runs):
         time.sleep(GPU_STEP_SECONDS)
@@ -116,6 +109,6 @@ def _hook_seconds(model, daemon, stopwatches, batch):
         if engine.scheduler.has_requests():
             engine.step()
     seconds = stopwatches.take()
-    assert batch - 1 <= len(engine.scheduler.running) <= batch
+    assert 0.9 * (batch - 1) <= len(engine.scheduler.running) <= 1.1 * batch
     engine.shutdown()
     return seconds

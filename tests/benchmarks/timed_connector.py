@@ -19,9 +19,8 @@ class Stopwatches:
     """Made before the engine."""
 
     def __init__(self, daemon):
-        self._sums = np.memmap(
-            _file(daemon.runtime_dir), float, "w+", shape=(len(KVConnectorRole), len(HOOKS))
-        )
+        shape = len(KVConnectorRole), len(HOOKS)
+        self._sums = np.memmap(_file(daemon.runtime_dir), float, "w+", shape=shape)
 
     def take(self):
         """For the scheduler and then the worker, each hook's seconds since the last call."""

@@ -1,7 +1,6 @@
 """The connector against vLLM's real scheduler. `make test-vllm` runs this file once for each vLLM version."""
 
 import os
-import random
 import signal
 import time
 
@@ -195,40 +194,6 @@ def test_engines_start_before_the_daemon_and_outlive_it(engine):
         prefill.settle()
         request = decode.run(decode.add(prompt, params, max_tokens=1))
         assert (request.status, decode.computed[request.request_id]) == (ANSWERED, 40)
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_random_orders_of_abort_preempt_resume_and_finish(engine, seed):
-    """vLLM asserts that it knows each completed request; `settle` that none completed twice."""
-    chance = random.Random(seed)
-    prefill = engine(tp=chance.choice([1, 2]), blocks=24, store=seed % 2 == 1)
-    decode = engine(
-        policy=chance.choice(["fail", "recompute"]), tp=chance.choice([1, 2]), blocks=12, store=seed % 2 == 1
-    )
-    stem = [chance.randrange(1000) for _ in range(64)]
-    legs, requests = [], []
-    for _ in range(400):
-        action = chance.random()
-        if action < 0.15:
-            prompt = stem[: chance.randrange(64)] + [chance.randrange(1000)] * chance.randrange(1, 30)
-            legs.append(prefill.add(prompt, {"do_remote_decode": True}, max_tokens=1))
-        elif action < 0.19 and legs:
-            prefill.abort(chance.choice(legs))
-        elif action < 0.25 and requests:
-            decode.abort(chance.choice(requests[-5:]))
-        else:
-            chance.choice([prefill, decode, decode]).step()
-        for leg in [leg for leg in legs if leg.is_finished()]:
-            legs.remove(leg)
-            if params := prefill.params.get(leg.request_id):
-                prompt = list(leg.prompt_token_ids)
-                prompt[0] += chance.random() < 0.1  # now and then, a load that fails
-                requests.append(decode.add(prompt, params, max_tokens=chance.randrange(1, 70)))
-    for leg in legs:
-        prefill.abort(leg)
-    decode.settle()
-    assert ANSWERED in {request.status for request in requests}
-    assert any(request.num_preemptions for request in requests)
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,12 @@
 """Other models and parallelism on real engines: a pull, a push and a store hit, each way."""
 
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
 from kvd.cli.scratch import ScratchDaemon
 from tests.support import eventually, holds_nothing
-from tests.with_vllm.routers import legs
+from tests.with_vllm.routers import pull, push
 from tests.with_vllm.servers import random_prompt, same_answer
 from tests.with_vllm.tiny_models import tiny_engine, write_model
 
@@ -17,19 +17,7 @@ def wide(*values, id):
     return pytest.param(*values, id=id, marks=pytest.mark.wide)
 
 
-def pull(prefill, decode, prompt, daemon):
-    return decode.complete(prompt, kv_transfer_params=prefill.prefill(prompt))
-
-
-def push(prefill, decode, prompt, daemon):
-    to_prefill, to_decode = ({"id": leg["id"], "kv_transfer_params": leg["params"]} for leg in legs(daemon))
-    with ThreadPoolExecutor(1) as pool:
-        answer = pool.submit(decode.complete, prompt, **to_decode)
-        prefill.complete(prompt, max_tokens=1, **to_prefill)
-        return answer.result()
-
-
-def store_hit(first, second, prompt, daemon):
+def store_hit(daemon, first, second, prompt):
     first.complete(prompt, max_tokens=1)
     eventually(lambda: first.holds_no_block() and holds_nothing(daemon))
     return second.complete(prompt)
@@ -60,10 +48,11 @@ def test_each_engine_gives_the_others_own_answer_without_recomputing(stack, tmp_
     ]
     for engine in engines:
         engine.wait_until_up()
+    moves = pull, partial(push, daemon.status().peer), partial(store_hit, daemon)
     for first, second in (engines, engines[::-1]):
-        for move, rest in ((pull, 1), (push, 1), (store_hit, LENGTH - WHOLE_BLOCKS)):
+        for move, rest in zip(moves, (1, 1, LENGTH - WHOLE_BLOCKS), strict=True):
             prompt, computed = random_prompt(LENGTH), second.prompt_tokens("local_compute")
-            answer = move(first, second, prompt, daemon)
+            answer = move(first, second, prompt)
             assert second.prompt_tokens("local_compute") - computed <= rest, move
             assert same_answer(answer, first.complete(prompt, cache_salt="computed afresh")), move
     # The control: these models do depend on their first block.

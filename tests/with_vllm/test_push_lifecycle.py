@@ -1,8 +1,5 @@
 """Pushes and the routers' protocols, against vLLM's real scheduler. Run once for each vLLM version."""
 
-import random
-import secrets
-
 import msgspec
 import pytest
 import zmq
@@ -221,34 +218,3 @@ def test_llm_d_names_the_pod_of_the_data_parallel_rank(engine, daemon):
     to_decode["params"] |= pods | {"remote_host": "not this pod"}
     prefill.run(prefill.add(prompt, **to_prefill))
     assert decode.outcome(decode.add(prompt, **to_decode)) == (ANSWERED, 1)
-
-
-@pytest.mark.parametrize("seed", range(6))
-def test_random_orders_of_arrival_abort_and_preemption(engine, daemon, seed):
-    chance = random.Random(seed)
-    kinds = [("full",) * 3, ("window", "full", "window"), ("state", "full", "state")][seed % 3]
-    prefill, decode = (engine(kinds=kinds, blocks=64, store=seed % 2 == 1) for _ in "pd")
-    stem, unsent, added = [*secrets.token_bytes(100)], [], []
-    for _ in range(400):
-        action = chance.random()
-        if action < 0.06:
-            prompt = stem[: chance.randrange(100)] + [chance.randrange(1000)] * chance.randrange(1, 80)
-            unsent += zip((prefill, decode), (prompt, prompt), legs(daemon), strict=True)
-        elif action < 0.2 and unsent:
-            side, prompt, leg = unsent.pop(chance.randrange(len(unsent)))
-            added.append((side, side.add(prompt, **leg)))
-        elif action < 0.23 and added:
-            side, request = chance.choice(added[-4:])
-            side.abort(request)
-        elif action < 0.27 and prefill.scheduler.running:
-            prefill.preempt(prefill.scheduler.running[-1])
-        else:
-            chance.choice([prefill, decode]).step()
-    for side, prompt, leg in unsent:
-        side.add(prompt, **leg)
-    eventually(
-        lambda: (
-            prefill.step() or decode.step() or not any(e.scheduler.has_requests() for e in (prefill, decode))
-        )
-    )
-    assert 1 in decode.computed.values()

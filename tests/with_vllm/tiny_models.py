@@ -20,6 +20,8 @@ COMMON = {
 }
 KINDS = {
     "llama": {"model_type": "llama"},
+    # 64 KiB of KV a token, so that a transfer lasts a while
+    "fat": {"model_type": "llama", "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 256},
     "mla": {
         "model_type": "deepseek_v3",
         "num_key_value_heads": 4,
