@@ -16,8 +16,9 @@ from tests.support import eventually
 from tests.with_vllm.servers import BLOCK_SIZE, Engine, random_prompt, same_answer
 from tests.with_vllm.simulated import SimulatedEngine, prompt_of, write_model
 
-BATCH, PROMPT, ANSWER, PAIRS = 8, 120, 12, 24
+BATCH, PROMPT, ANSWER, PAIRS = 8, 120, 12, 20
 GPU_PROMPT, GPU_ANSWER, GPU_STEP_SECONDS, GPU_STEPS = 1024, 256, 0.010, 512
+ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}  # for scheduler and worker, as on one GPU
 SMALL_STORE = {"memory": "96MiB"}  # so that it is full and evicts, as after a while it always does
 
 
@@ -25,7 +26,7 @@ def throughput():
     """Of a real engine with the connector and one without, which take turns on the same prompts."""
     with ScratchDaemon(store=SMALL_STORE) as daemon:
         stopwatches, process = Stopwatches(daemon), psutil.Process(daemon.process.pid)
-        with Engine() as plain, Engine(daemon, transfer=TIMED) as connected:
+        with Engine(**ONE_PROCESS) as plain, Engine(daemon, transfer=TIMED, **ONE_PROCESS) as connected:
             engines = [plain.wait_until_up(), connected.wait_until_up()]
             _take_turns(engines, daemon, pairs=3)
             stopwatches.take()

@@ -107,7 +107,7 @@ class Engine(Server):
         transfer=(),
         **env,
     ):
-        env |= {
+        defaults = {
             "VLLM_CPU_KVCACHE_SPACE": "1",
             "VLLM_NO_USAGE_STATS": "1",
             "VLLM_HOST_IP": "127.0.0.1",
@@ -132,7 +132,7 @@ class Engine(Server):
             } | dict(transfer)
         if transfer:
             options += ["--kv-transfer-config", json.dumps(transfer)]
-        super().__init__("vllm.entrypoints.openai.api_server", *options, port=port, **env)
+        super().__init__("vllm.entrypoints.openai.api_server", *options, port=port, **defaults | env)
 
     def prefill(self, prompt, **fields):
         """The first leg of a hand-off, as a router makes it. Returns the params for the second."""

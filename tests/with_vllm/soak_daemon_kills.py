@@ -82,7 +82,7 @@ def test_every_request_gets_the_right_answer_through_five_kills(stack, tmp_path,
         )
         for _ in "ab"
     )
-    options = {"extra": {"recv_abort_timeout": 10}, "arguments": "--kv-cache-memory-bytes 400M"}
+    options = {"extra": {"recv_abort_timeout": 10}, "OMP_NUM_THREADS": "1"}
     started = [stack.enter_context(tiny_engine(at, model, **options)) for at in (None, here, here, there)]
     plain, prefill, near, far = (engine.wait_until_up() for engine in started)
 

@@ -1,7 +1,7 @@
 """Two engines on vLLM's real scheduler, through random orders of everything that can happen to a request.
 
 The stand-in model checks all KV that it reads, and vLLM asserts that it knows each request whose load ends.
-The daemon keeps real time, so no draw may depend on how far a request has got. EXAMPLES=1000 runs for longer.
+The daemon keeps real time, so no draw may depend on how far a request has got.
 """
 
 import os
@@ -22,6 +22,7 @@ from tests.with_vllm.routers import legs_at
 from tests.with_vllm.simulated import ANSWERED, FAILED, SimulatedEngine, prompt_of
 
 ABORTED = RequestStatus.FINISHED_ABORTED
+EXAMPLES = int(os.environ.get("EXAMPLES", 0))  # so many new ones, in place of the few that are always the same
 BRIEF = 0.2  # seconds: a lease, and the wait for a push, where they are to run out
 KINDS = [("full",) * 3, ("window", "full", "window"), ("state", "full", "state")]
 sides = st.sampled_from(["prefill", "decode"])
@@ -229,9 +230,10 @@ def test_every_request_ends_once_on_the_right_kv_and_every_block_comes_back(
         run_state_machine_as_test(
             lambda: machine(model, daemon, seen),
             settings=settings(
-                max_examples=int(os.environ.get("EXAMPLES", examples)),
+                max_examples=EXAMPLES or examples,
                 stateful_step_count=80,
-                derandomize=True,
+                derandomize=not EXAMPLES,
+                database=None,
                 deadline=None,
                 phases=[Phase.generate],  # a failure that hangs on timing cannot be shrunk
                 suppress_health_check=list(HealthCheck),

@@ -13,6 +13,7 @@ from vllm.v1.request import Request
 
 from kvd import Client
 from kvd.cli.scratch import ScratchDaemon
+from kvd.connector import lookups
 from kvd.connector.keys import block_keys
 from tests.support import eventually
 from tests.with_vllm.simulated import ANSWERED, FAILED, prompt_of, write_model
@@ -158,6 +159,23 @@ def test_a_stalled_save_leaves_the_engine_half_of_its_blocks(engine):
         assert only.run(only.add(prompt_of(100))).status == ANSWERED
         slow.process.send_signal(signal.SIGCONT)
         only.settle()
+
+
+def test_a_deep_queue_is_looked_up_ahead_and_within_a_bound(engine, monkeypatch):
+    monkeypatch.setattr(lookups, "_AHEAD", 4)
+    monkeypatch.setattr(lookups, "_MOST", 8)
+    prompts = [prompt_of(BLOCK + 1) for _ in range(40)]
+    with ScratchDaemon() as slow:
+        first, second = engine(daemon=slow), engine(daemon=slow)
+        for prompt in prompts:
+            computed(first, prompt)
+        slow.process.send_signal(signal.SIGSTOP)
+        requests = [second.add(prompt, max_tokens=1) for prompt in prompts]
+        second.step(3)
+        slow.process.send_signal(signal.SIGCONT)
+        eventually(lambda: slow.status().requests == 8)
+        assert [second.outcome(request) for request in requests] == [(ANSWERED, 1)] * 40
+        second.settle()
 
 
 def test_keys_do_not_depend_on_the_hash_seed_or_the_version(engine, monkeypatch):
