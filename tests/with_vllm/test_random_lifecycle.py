@@ -22,7 +22,7 @@ from tests.with_vllm.routers import legs_at
 from tests.with_vllm.simulated import ANSWERED, FAILED, SimulatedEngine, prompt_of
 
 ABORTED = RequestStatus.FINISHED_ABORTED
-EXAMPLES = int(os.environ.get("EXAMPLES", 0))  # so many new ones, in place of the few that are always the same
+EXAMPLES = int(os.environ.get("EXAMPLES", 0))  # new ones, in place of the few that are always the same
 BRIEF = 0.2  # seconds: a lease, and the wait for a push, where they are to run out
 KINDS = [("full",) * 3, ("window", "full", "window"), ("state", "full", "state")]
 sides = st.sampled_from(["prefill", "decode"])

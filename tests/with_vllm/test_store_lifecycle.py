@@ -185,8 +185,9 @@ def test_keys_do_not_depend_on_the_hash_seed_or_the_version(engine, monkeypatch)
     init_none_hash(sha256)
     other = engine()
     assert computed(other, prompt) == 2
-    other.abort(request := other.add(list(range(2 * BLOCK)), cache_salt="s"))
-    assert block_keys(request, BLOCK, b"", [], 2)[1].hex()[:16] == "ce2df7284ff2cb1a"
+    for salt, key in (("s", "ce2df7284ff2cb1a"), (None, "a57bcda8f25ce94d")):
+        other.abort(request := other.add(list(range(2 * BLOCK)), cache_salt=salt))
+        assert block_keys(request, BLOCK, b"", [], 2)[1].hex()[:16] == key
 
 
 def test_vllms_reset_drops_this_model_only(engine, tmp_path):
