@@ -62,7 +62,7 @@ class Server:
 
     def complete(self, prompt, **fields):
         response = self.post(prompt, **fields)
-        assert response.ok, response.text
+        assert response.ok, f"{response.text}\n{self.log.read_text()[-8000:]}"
         return response.json()
 
     def freeze(self):
