@@ -16,7 +16,7 @@ from tests.support import eventually
 from tests.with_vllm.servers import BLOCK_SIZE, Engine, random_prompt, same_answer
 from tests.with_vllm.simulated import SimulatedEngine, prompt_of, write_model
 
-BATCH, PROMPT, ANSWER, PAIRS = 8, 120, 12, 20
+BATCH, PROMPT, ANSWER, WARM_UP, PAIRS = 8, 120, 12, 3, 24
 GPU_PROMPT, GPU_ANSWER, GPU_STEP_SECONDS, GPU_STEPS = 1024, 256, 0.010, 512
 ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}  # for scheduler and worker, as on one GPU
 SMALL_STORE = {"memory": "96MiB"}  # so that it is full and evicts, as after a while it always does
@@ -28,7 +28,7 @@ def throughput():
         stopwatches, process = Stopwatches(daemon), psutil.Process(daemon.process.pid)
         with Engine(**ONE_PROCESS) as plain, Engine(daemon, transfer=TIMED, **ONE_PROCESS) as connected:
             engines = [plain.wait_until_up(), connected.wait_until_up()]
-            _take_turns(engines, daemon, pairs=3)
+            _take_turns(engines, daemon, WARM_UP)
             stopwatches.take()
             steps, busy = connected.metric("iteration_tokens_total_count"), sum(process.cpu_times())
             without, beside = _take_turns(engines, daemon, PAIRS)
@@ -36,7 +36,6 @@ def throughput():
             busy, hooks = sum(process.cpu_times()) - busy, stopwatches.take().sum(axis=1)
             assert not connected.prompt_tokens("external_kv_transfer")
         ram = daemon.status().store.tiers["ram"]
-        assert ram.blocks + ram.evicted == (3 + PAIRS) * BATCH * ((PROMPT + ANSWER - 1) // BLOCK_SIZE)
     lost, seconds = 1 - without / beside, beside.sum()
     shown = table("real vLLM", "", "")
     for name, times in (("without the connector", without), ("with it", beside)):
@@ -50,6 +49,9 @@ def throughput():
         shown.add_row(f"the {role}'s hooks", f"{spent / steps * 1e6:.0f} µs a step", f"{spent / seconds:.3%}")
     shown.add_row("the daemon", f"{busy / steps * 1e6:.0f} µs a step", f"{busy / seconds:.3%} of a core")
     console.print(shown, f"SmolLM2-135M in float32; {PAIRS} pairs of rounds; steps of {ms(seconds / steps)}.")
+    # The figures count only if every block was saved.
+    computed = (WARM_UP + PAIRS) * BATCH * ((PROMPT + ANSWER - 1) // BLOCK_SIZE)
+    assert ram.blocks + ram.evicted >= computed and not ram.dropped, (ram, computed)
 
 
 def _take_turns(engines, daemon, pairs):
