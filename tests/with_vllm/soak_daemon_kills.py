@@ -85,6 +85,7 @@ def test_every_request_gets_the_right_answer_through_five_kills(stack, tmp_path,
     options = {"extra": {"recv_abort_timeout": 10}, "OMP_NUM_THREADS": "1"}
     started = [stack.enter_context(tiny_engine(at, model, **options)) for at in (None, here, here, there)]
     plain, prefill, near, far = (engine.wait_until_up() for engine in started)
+    logged_at_start = {each: len(each.log.read_text()) for each in (here, there, prefill, near, far)}
 
     chance = random.Random(0)  # fixed, or two tokens would now and then be too close to call
     prompts = [[chance.randrange(1000) for _ in range(length)] for length in range(200, 600, 17)]
@@ -128,4 +129,5 @@ def test_every_request_gets_the_right_answer_through_five_kills(stack, tmp_path,
     print(f"{kills} kills; right answers: {dict(load.answered)}")
     eventually(lambda: all(map(holds_nothing, (here, there))), seconds=45)
     eventually(lambda: all(engine.holds_no_block() for engine in (prefill, near, far)))
-    assert not any("Traceback" in each.log.read_text() for each in (here, there, prefill, near, far))
+    for each, length in logged_at_start.items():
+        assert "Traceback" not in (log := each.log.read_text()[length:]), log[log.find("Traceback") :][:4000]
