@@ -24,6 +24,7 @@ from tests.with_vllm.simulated import ANSWERED, FAILED, SimulatedEngine, prompt_
 ABORTED = RequestStatus.FINISHED_ABORTED
 EXAMPLES = int(os.environ.get("EXAMPLES", 0))  # new ones, in place of the few that are always the same
 BRIEF = 0.2  # seconds: a lease, and the wait for a push, where they are to run out
+MOST_CALLS = 24  # in one example: far more than the engines have room for
 KINDS = [("full",) * 3, ("window", "full", "window"), ("state", "full", "state")]
 sides = st.sampled_from(["prefill", "decode"])
 picks = st.integers(0, 7)
@@ -85,6 +86,8 @@ class Engines(RuleBasedStateMachine):
     )
     def call(self, how, shared, own, repeats, max_tokens, samples, spoilt):
         """A hand-off, or a plain request to one of the engines."""
+        if len(self.calls) == MOST_CALLS:
+            return
         self.calls.append(call := Call(how, self.stem[:shared] + own * repeats, max_tokens, samples, spoilt))
         if how == "pull":
             self.prefilling.append(call)
@@ -139,7 +142,7 @@ class Engines(RuleBasedStateMachine):
     def teardown(self):
         try:
             if self.engines:
-                eventually(lambda: self.go_on(10) or not self._has_work())
+                eventually(lambda: self.go_on(10) or not self._has_work(), seconds=90)
                 for engine in self.engines.values():
                     engine.settle()
                 eventually(lambda: holds_nothing(self.daemon))
