@@ -7,7 +7,7 @@ NIXL := nixl-cu12==1.5.2
 PYTEST_VLLM := .venv-vllm/bin/pytest -q --disable-warnings
 ON_SCHEDULER := tests/with_vllm/test_*lifecycle.py
 
-.PHONY: demo lint test test-gpu test-as-root test-vllm test-vllm-all soak bench bench-store clean
+.PHONY: demo lint test test-gpu test-as-root test-vllm test-vllm-all soak bench bench-store bench-engine clean
 
 demo: .venv/ready
 	.venv/bin/kvd demo
@@ -30,8 +30,9 @@ test-vllm test-vllm-all: .venv-vllm/ready .tools/ready
 	EXPECTED_VLLM=0.36 PYTHONPATH=.venv-vllm/vllm-0.36 $(PYTEST_VLLM) -n 2 $(ON_SCHEDULER)
 	$(PYTEST_VLLM) tests/with_vllm --ignore-glob '$(ON_SCHEDULER)' -m "$(MARKS)"
 
-soak: .venv/ready
+soak: .venv/ready .venv-vllm/ready
 	.venv/bin/python -m tests.soak
+	$(PYTEST_VLLM) -s tests/with_vllm/soak_daemon_kills.py
 
 # Needs a GPU that nothing else uses. From PyPI, torch is a CUDA build.
 test-gpu: export KVD_REQUIRE_GPU := 1
@@ -51,6 +52,10 @@ bench-store: .venv-peers/ready .venv-vllm/ready .tools/ready
 	.venv-peers/bin/python -m tests.benchmarks.store
 	.venv-peers/bin/python -m tests.benchmarks.large_index
 	.venv-vllm/bin/python -m tests.benchmarks.first_token --namespaces
+
+bench-engine: .venv-vllm/ready
+	.venv-vllm/bin/pip install -q --no-deps nixl==1.5.2 $(NIXL)
+	.venv-vllm/bin/python -m tests.benchmarks.engine
 
 clean:
 	rm -rf .venv .venv-vllm .venv-peers .tools dist
