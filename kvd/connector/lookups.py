@@ -48,7 +48,7 @@ class Lookups:
         if not lookup and len(self._asked) >= _MOST:
             return None
         if not lookup or lookup.lapsed:
-            lookup, patient = self._ask(keys), True
+            lookup = self._ask(keys)
         waited, answers = time.monotonic() - lookup.asked_at, [each.found for each in lookup.reservations]
         if patient:
             wait(answers, _PATIENCE_SECONDS - waited)

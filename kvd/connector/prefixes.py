@@ -1,4 +1,4 @@
-"""The store, as the scheduler uses it: hits are reserved on arrival, and blocks saved in the background.
+"""The store, as the scheduler uses it: hits are reserved ahead, and blocks saved in the background.
 
 A request is saved twice: its prompt when its first token is out, and the rest when it ends.
 """

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from kvd.memory.caches import ServedCache
-from kvd.protocol.errors import InvalidRequestError, TransferError
+from kvd.protocol.errors import TransferError
 from kvd.protocol.loans import Loan
 from kvd.protocol.spec import CacheSpec
 from kvd.store.cutoffs import now
@@ -58,8 +58,6 @@ class Exchange:
 
     async def lend(self, identity: str, keys: Keys, pins: ExitStack) -> Lent | None:
         """A loan's worth of the leading keys, which stay until `pins` is closed. They may start anywhere."""
-        if not all(keys):
-            raise InvalidRequestError("a key is empty")
         pools = self._tiers.existing(identity)
         if pools.ram:
             await pools.ram.next_to_land(keys[:1])
@@ -122,8 +120,9 @@ class Exchange:
             work = self._reader.read_ahead(pools, prefix[:count], kinds[:count])
             return self._tiers.in_background(self._tiers.read_aheads, pools, work)
 
-        first = read(min(len(before) + _loan_blocks(ram), len(kinds)))
-        read(len(kinds))  # which waits for the first, as both lack the same block
+        first = read(count := min(len(before) + _loan_blocks(ram), len(kinds)))
+        if count < len(kinds) and self._tiers.may_read_ahead:
+            read(len(kinds))  # which waits for the first, as both lack the same block
         await asyncio.wait([first])
 
 

@@ -29,7 +29,7 @@ NONE = -1
 RECORD = np.dtype(
     [("key", f"V{KEY_BYTES}"), ("parent", "<i4"), ("depth", "<i4"), ("length", "u1")], align=True
 )
-_SHARDS = 256  # by a key's last byte. One dict of a million keys would stall the loop each time it is resized
+_SHARDS = 256  # one dict of a million keys would stall the loop each time it is resized
 _RECOVERY_STEP = 2048
 _SCAN_STEP = 8192
 
@@ -61,13 +61,13 @@ class Index:
         shards, slots = self._shards, []
         with suppress(KeyError):
             for key in keys:
-                slots.append(shards[key[-1]][key])
+                slots.append(shards[hash(key) % _SHARDS][key])
         return as_slots(slots)
 
     def find(self, keys: Keys) -> Slots:
         """The slot of each key, or NONE."""
         shards = self._shards
-        return as_slots([shards[key[-1]].get(key, NONE) for key in keys])
+        return as_slots([shards[hash(key) % _SHARDS].get(key, NONE) for key in keys])
 
     def keys_in(self, slots: Slots) -> list[bytes]:
         """Empty where there is no valid record."""
@@ -121,7 +121,9 @@ class Index:
     def insert(self, keys: Keys, slots: list[int], parent: int) -> list[int]:
         """Enter a chain of filled slots under `parent`. Returns those not needed, their key being held."""
         shards = self._shards
-        holders = [shards[key[-1]].setdefault(key, slot) for key, slot in zip(keys, slots, strict=True)]
+        holders = [
+            shards[hash(key) % _SHARDS].setdefault(key, slot) for key, slot in zip(keys, slots, strict=True)
+        ]
         if slots and holders == slots:
             self._record(keys, as_slots(slots), parent)
             return []
@@ -184,7 +186,7 @@ class Index:
         """Let no lookup find these again. They stay until evicted. Returns those that were findable."""
         shards, keys, hidden = self._shards, [], []
         for key, slot in zip(self.keys_in(slots), slots.tolist(), strict=True):
-            if key and (shard := shards[key[-1]]).get(key) == slot:
+            if key and (shard := shards[hash(key) % _SHARDS]).get(key) == slot:
                 del shard[key]
                 keys.append(key)
                 hidden.append(slot)
@@ -211,7 +213,7 @@ class Index:
         for start in range(0, self.extent, _RECOVERY_STEP):
             slots = self._held_among(start, _RECOVERY_STEP)
             for key, slot in zip(self.keys_in(slots), slots.tolist(), strict=True):
-                self._shards[key[-1]][key] = slot
+                self._shards[hash(key) % _SHARDS][key] = slot
             yield
 
     def check(self) -> None:

@@ -66,8 +66,7 @@ class Reader:
         with ram.pinned(in_ram), disk.pinned(on_disk):
             for read in range(0, len(on_disk), step):
                 wanted = len(in_ram) + min(read + step, len(on_disk))
-                await self._tiers.ram.extend(ram, chain, wanted, fill)
-                if not len(ram.match([keys[wanted - 1]])):
+                if (await self._tiers.ram.extend(ram, chain, wanted, fill)).held < wanted:
                     break
 
     async def _copy_out(self, ram: RamPool, slots: Slots, share: Share, priority: int) -> None:

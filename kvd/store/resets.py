@@ -34,8 +34,10 @@ class Resets:
             await asyncio.gather(*[tier.retire(pool) for tier, pool in chosen])
             return blocks
         finally:
-            await self._tiers.ram.chore(lambda: None)  # an earlier reset may still be erasing its pools
-            await self._tiers.all[-1].chore(self.cutoffs.write)  # last, when a full disk has room again
+            await asyncio.gather(  # both are queued even if the client leaves
+                self._tiers.ram.chore(lambda: None),  # an earlier reset may still be erasing its pools
+                self._tiers.all[-1].chore(self.cutoffs.write),  # last, when a full disk has room again
+            )
 
     async def load_adapter(self, model: str, adapter: Adapter) -> int:
         await self._tiers.until_settled()
