@@ -1,8 +1,10 @@
 """A lane's records arrive exactly as they were sent, or not at all."""
 
+import gc
 import itertools
 import socket
 import struct
+import sys
 
 import numpy as np
 import pytest
@@ -136,3 +138,14 @@ def test_an_error_within_a_record_ends_the_lane_instead_of_becoming_a_refusal(bl
     one, other = socket.socketpair()
     with one, other, pytest.raises(ConnectionError, match="broke off"):
         Wire(one, Checksum(), Checksum()).send_kv(blocks[0], (0, 0, 1))
+
+
+def test_the_error_of_a_broken_record_can_be_collected(blocks, monkeypatch):
+    """Its traceback holds the cipher's frames. Python may crash on what they hold, or else complain."""
+    monkeypatch.setattr(sys, "unraisablehook", (complaints := []).append)
+    with pytest.raises(ConnectionError) as failed:
+        deliver(ENCRYPTED, records(ENCRYPTED, blocks)[0][:-1], blocks)
+    failed.value.cycle = failed.value
+    del failed
+    gc.collect()
+    assert not complaints

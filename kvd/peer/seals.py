@@ -10,7 +10,7 @@ import itertools
 import mmap
 import struct
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import xxhash
 from nacl import bindings  # which starts libsodium
@@ -98,10 +98,10 @@ class Aegis:
         self._buffer = memoryview(mmap.mmap(-1, BATCH_BYTES + BATCH_RUNS * _TAG_BYTES, mmap.MAP_PRIVATE))
 
     def send(self, stream: Stream, header: bytes, body: Body) -> None:
-        buffer, key = ffi.from_buffer(self._buffer), self._key
+        buffer, key = _pointer(self._buffer), self._key
 
         def encrypt(batch: Batch) -> None:
-            memory, length, end = ffi.from_buffer(batch.memory), batch.length, 0
+            memory, length, end = _pointer(batch.memory), batch.length, 0
             headers = header + (batch_header := _BATCH_HEADER.pack(len(batch.offsets), length))
             for offset in batch.offsets:
                 nonce = next(self._nonces)
@@ -114,13 +114,13 @@ class Aegis:
         body(encrypt)
 
     def receive(self, stream: Stream, header: bytes, body: Body, nbytes: int) -> None:
-        buffer, key = ffi.from_buffer(self._buffer), self._key
+        buffer, key = _pointer(self._buffer), self._key
         arrivals = self._arrivals(stream, header, nbytes)
         surplus = memoryview(b"")  # of a run of the sender's that did not fit, and was opened in the buffer
 
         def decrypt(batch: Batch) -> None:
             nonlocal surplus
-            memory = ffi.from_buffer(batch.memory)
+            memory = _pointer(batch.memory)
             for offset in batch.offsets:
                 stop = offset + batch.length
                 while offset < stop:
@@ -155,3 +155,11 @@ class Aegis:
 
 def seal_for(key: bytes | None) -> Seal:
     return Checksum() if key is None else Aegis(key)
+
+
+def _pointer(memory: memoryview) -> Any:
+    """Good while the caller keeps `memory`, of which it holds no export.
+
+    Python crashes when it collects an exported memoryview in a cycle, as in the traceback of a failed lane.
+    """
+    return ffi.from_buffer(memory) + 0
