@@ -1,6 +1,8 @@
 """Layouts, the planner, the movers' queue and the memory limit, with no daemon."""
 
 import asyncio
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -120,3 +122,17 @@ def test_a_parent_cgroups_limit_counts_and_its_file_cache_does_not(tmp_path, mem
     (pod / usage).write_text("700\n")
     (pod / "memory.stat").write_text(f"{prefix}inactive_file 40\n{prefix}active_file 10\n")
     assert available_memory(tmp_path) == 350
+
+
+def test_an_arena_needs_nothing_that_condas_python_lacks():
+    code = """
+import fcntl, os
+for module in (fcntl, os):
+    for name in [name for name in vars(module) if "SEAL" in name or "MFD_" in name or "memfd" in name]:
+        delattr(module, name)
+from kvd.memory.host import HostArena
+arena = HostArena.create(4096)
+os.ftruncate(arena.fd, 0)
+"""
+    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert run.stderr.splitlines()[-1].startswith("PermissionError")

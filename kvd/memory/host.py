@@ -1,6 +1,5 @@
 """Arenas in host memory: sealed memfds, on huge pages where the kernel grants them."""
 
-import fcntl
 import mmap
 import os
 import sys
@@ -20,7 +19,6 @@ if TYPE_CHECKING:
 
 HUGE_PAGE = 2 << 20
 _FAULT_STEP = 64 << 20  # while the kernel faults pages in, the process's other threads cannot mmap
-_SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _NOTHING = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | libc.MAP_NORESERVE
 
@@ -37,10 +35,7 @@ class HostArena(Arena):
 
     @classmethod
     def _new_descriptor(cls, nbytes: int) -> int:
-        fd = os.memfd_create(cls._name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        os.ftruncate(fd, min(nbytes, sys.maxsize))
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, _SEALS)
-        return fd
+        return libc.sealed_memfd(cls._name, min(nbytes, sys.maxsize))
 
     def __init__(self, fd: int, nbytes: int = 0, device: str = "cpu") -> None:
         self.address = 0
@@ -50,18 +45,12 @@ class HostArena(Arena):
         self.fd = fd
         self._close_fd = weakref.finalize(self, os.close, fd)
         try:
-            self._require_sealed()
+            if not libc.is_sealed(fd):  # memory that its maker could shrink would kill the daemon with SIGBUS
+                raise InvalidRequestError("an arena must be a memfd with its size sealed")
             self._map()
         except BaseException:
             self._close_fd()
             raise
-
-    def _require_sealed(self) -> None:
-        """Memory that its maker could shrink would kill the daemon with SIGBUS."""
-        with suppress(OSError):
-            if fcntl.fcntl(self.fd, fcntl.F_GET_SEALS) & _SEALS == _SEALS:
-                return
-        raise InvalidRequestError("an arena must be a memfd with its size sealed")
 
     def _map(self) -> None:
         stat = os.fstat(self.fd)

@@ -1,10 +1,12 @@
-"""System calls that the standard library lacks, or makes while holding the GIL."""
+"""System calls that the standard library lacks, if only in conda's builds, or makes with the GIL."""
 
 import ctypes
+import fcntl
 import os
 import platform
 from collections.abc import Callable
-from ctypes import c_int, c_long, c_size_t, c_ssize_t, c_void_p
+from contextlib import suppress
+from ctypes import c_char_p, c_int, c_long, c_size_t, c_ssize_t, c_void_p
 from mmap import PAGESIZE
 from typing import Any
 
@@ -27,6 +29,7 @@ def _bind(name: str, returns: Any, *takes: Any) -> Callable[..., int]:
 mmap = _bind("mmap", c_ssize_t, c_void_p, c_size_t, c_int, c_int, c_int, c_long)
 munmap = _bind("munmap", c_int, c_void_p, c_size_t)
 madvise = _bind("madvise", c_int, c_void_p, c_size_t, c_int)
+_memfd_create = _bind("memfd_create", c_int, c_char_p, c_int)
 _fallocate = _bind("fallocate", c_int, c_int, c_int, c_long, c_long)
 _mincore = _bind("mincore", c_int, c_void_p, c_size_t, c_void_p)
 _syscall = _bind("syscall", c_long, c_long, c_void_p, c_size_t, c_long, c_void_p, c_long, c_long)
@@ -36,9 +39,26 @@ MAP_FIXED = 0x10
 MAP_NORESERVE = 0x4000
 MADV_POPULATE_WRITE = 23  # Linux 5.14
 MADV_COLLAPSE = 25  # Linux 6.1
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
+_SEALS = 1 | 2 | 4  # F_SEAL_SEAL, F_SEAL_SHRINK and F_SEAL_GROW
 _FALLOC_FL_KEEP_SIZE, _FALLOC_FL_PUNCH_HOLE = 1, 2
 _MBIND = {"x86_64": 237, "aarch64": 235}  # glibc has no wrapper. CUDA runs on no other processor.
 _MPOL_PREFERRED, _MPOL_MF_MOVE = 1, 2
+
+
+def sealed_memfd(name: str, nbytes: int) -> int:
+    """A file in memory whose size nobody can change."""
+    fd = _memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    os.ftruncate(fd, nbytes)
+    fcntl.fcntl(fd, _F_ADD_SEALS, _SEALS)
+    return fd
+
+
+def is_sealed(fd: int) -> bool:
+    with suppress(OSError):  # as for any file that is not in memory
+        return fcntl.fcntl(fd, _F_GET_SEALS) & _SEALS == _SEALS
+    return False
 
 
 def punch_hole(fd: int, offset: int, nbytes: int) -> None:
