@@ -110,6 +110,9 @@ class Pair:
         moves = self.shuffle()
         keyed = [([secrets.token_bytes(32) for _ in source], source, target) for source, target in moves]
         save = await seconds_for(sender.save(keys, source) for keys, source, _ in keyed)
+        # Eviction is not by age alone, so one of many saves may have taken another's room.
+        while lost := [move for move in keyed if await got(sender.lookup(move[0])) < len(move[0])]:
+            await seconds_for(sender.save(keys, source) for keys, source, _ in lost)
         load = await seconds_for(receiver.load(keys, target) for keys, _, target in keyed)
         self.check(moves)
         return pull, push, save, load
