@@ -8,8 +8,6 @@ from numpy.typing import NDArray
 
 from kvd.memory.arena import Wait
 from kvd.memory.plan import End, neighbours
-from kvd.protocol.layout import Layout
-from kvd.protocol.spec import Span
 
 
 def copy_on_host(source: End, target: End) -> None:
@@ -28,15 +26,15 @@ def start_on_gpu(source: End, target: End) -> Wait | None:
 
 def _view(end: End) -> NDArray[np.uint8]:
     """[block, layer, head, token, byte]. numpy refuses a view that would reach outside the arena."""
-    arena = end.arena
-    return _blocks_at(arena.address, arena.nbytes, end.layout, end.layers, end.heads)
+    shape = end.layout.blocks, *end.shape, end.layout.row_bytes
+    strides = end.block_stride, *end.strides, 1
+    return _view_at(end.arena.address, end.arena.nbytes, shape, end.offset, strides)
 
 
 @lru_cache(1024)
-def _blocks_at(address: int, nbytes: int, layout: Layout, layers: Span, heads: Span) -> NDArray[np.uint8]:
+def _view_at(
+    address: int, nbytes: int, shape: tuple[int, ...], offset: int, strides: tuple[int, ...]
+) -> NDArray[np.uint8]:
     """By address, so that what is remembered here keeps no arena alive."""
-    layer, block, head, token = layout.byte_strides
-    shape = layout.blocks, layers[1] - layers[0], heads[1] - heads[0], layout.block_size, layout.row_bytes
     memory = memoryview((ctypes.c_uint8 * nbytes).from_address(address))
-    offset = layout.offset + layers[0] * layer + heads[0] * head
-    return np.ndarray(shape, np.uint8, memory, offset, (block, layer, head, token, 1))
+    return np.ndarray(shape, np.uint8, memory, offset, strides)

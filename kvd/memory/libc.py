@@ -29,6 +29,7 @@ def _bind(name: str, returns: Any, *takes: Any) -> Callable[..., int]:
 mmap = _bind("mmap", c_ssize_t, c_void_p, c_size_t, c_int, c_int, c_int, c_long)
 munmap = _bind("munmap", c_int, c_void_p, c_size_t)
 madvise = _bind("madvise", c_int, c_void_p, c_size_t, c_int)
+sched_yield = _bind("sched_yield", c_int)  # `os.sched_yield` keeps the GIL before Python 3.12
 _memfd_create = _bind("memfd_create", c_int, c_char_p, c_int)
 _fallocate = _bind("fallocate", c_int, c_int, c_int, c_long, c_long)
 _mincore = _bind("mincore", c_int, c_void_p, c_size_t, c_void_p)

@@ -1,11 +1,11 @@
 """Threads that copy from arena to arena. numpy and CUDA release the GIL while they copy."""
 
-import ctypes
 import os
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from kvd.memory import libc
 from kvd.memory.direct import copy_on_host, start_on_gpu
 from kvd.memory.plan import End, slices
 from kvd.memory.queue import SliceQueue
@@ -16,7 +16,6 @@ Move = Callable[[], None]
 
 _HOST_SLICE_BYTES = 1 << 20, 8 << 20  # the least and the most
 _GPU_SLICE_BYTES = 16 << 20, 64 << 20
-_give_way = ctypes.CDLL(None).sched_yield  # `os.sched_yield` keeps the GIL before Python 3.12
 
 
 def copy(source: End, target: End) -> None:
@@ -77,4 +76,4 @@ class Movers:
             else:
                 self._queue.done(job)
             if self._fill_all_cores and self.depth:
-                _give_way()  # or each thread on an urgent request's way may wait some milliseconds for a core
+                libc.sched_yield()  # or each thread on an urgent request's way may wait long for a core
